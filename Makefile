@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow bench
+
+demo: .venv/.base
+	$(BIN)/relaxkit demo
+
+test: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-slow: .venv/.test .venv/.bench .venv/.export .venv/.ray
+	$(BIN)/pytest -q -m slow
+
+bench: .venv/.bench .venv/.export
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.models
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.%: .venv/.base
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""TVMScript kernels and their schedules."""
