@@ -1,0 +1,107 @@
+"""Sub-functions become calls of hand-written kernels, or go back into the graph for TVM to compile."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relaxkit.passes.graph import Expr, Graph, Node, Refusal, substitute
+from relaxkit.passes.lower.registry import LOWERINGS
+from relaxkit.passes.lower.site import Built, Site
+from relaxkit.passes.record import Decision, record
+from relaxkit.passes.rule import FUSION, graph_pass
+
+# Each module here registers its lowerings when it is imported.
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
+
+
+def LowerToKernels(target: Target, precision: str = "float32") -> tvm.transform.Pass:
+    """Turn each sub-function into `call_tir` of a kernel for `target`, or inline it where none pays."""
+
+    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        mod = graph_pass("CallKernels", _Lowerer(mod, target, precision).lower_block)(mod)
+        return _without_unused_fusions(mod)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="LowerToKernels")
+
+
+class _Lowerer:
+    def __init__(self, mod: tvm.IRModule, target: Target, precision: str) -> None:
+        self.mod, self.target, self.precision = mod, target, precision
+        self.built: Built = {}
+
+    def lower_block(self, graph: Graph) -> None:
+        for node in graph:
+            self._lower(graph, node)
+
+    def _lower(self, graph: Graph, node: Node) -> None:
+        graph.cursor = node
+        func = self.mod[node.value.op] if node.op == "function" else None
+        if not (isinstance(func, relax.Function) and FUSION in func.attrs):
+            if (node.op, self.target.kind.name) in LOWERINGS:
+                self._use_kernel(graph, node, node.op, [relax.VarBinding(node.expr, node.value)], "", {})
+            return
+        bindings, result = _instantiate(graph.builder, func, node.value.args)
+        name = node.value.op.name_hint
+        if self._use_kernel(graph, node, str(func.attrs[FUSION]), bindings, name, dict(func.attrs.items())):
+            return
+        renamed: dict[Expr, Expr] = {}
+        inlined = []
+        for binding in bindings:
+            inlined.append(graph.emit(substitute(binding.value, renamed), binding.var.name, binding.var.ty))
+            renamed[binding.var] = inlined[-1].expr
+        graph.replace(node, substitute(result, renamed))
+        for inner in inlined:
+            if inner.value is not None:
+                self._lower(graph, inner)
+
+    def _use_kernel(
+        self, graph: Graph, node: Node, kind: str, bindings: list[Any], name: str, attrs: dict[str, Any]
+    ) -> bool:
+        body = list(Graph(bindings, graph.builder))
+        reason = f"there is no {kind} kernel for {self.target.kind.name}"
+        for lowering in LOWERINGS.get((kind, self.target.kind.name), []):
+            site = Site(body, node, name or kind, attrs, self.target, self.precision, graph, self.built)
+            try:
+                graph.replace(node, lowering(site))
+            except Refusal as refusal:
+                reason = str(refusal)
+            else:
+                record(Decision("lowered", "LowerToKernels", (node.name,), ", ".join(site.kernels), name))
+                return True
+        record(Decision("declined", "LowerToKernels", (node.name,), reason, name))
+        return False
+
+
+def _instantiate(builder: relax.BlockBuilder, func: relax.Function, args: Any) -> tuple[list[Any], Expr]:
+    """A function's bindings and result, with the caller's arguments and dimensions filled in."""
+    mapping: dict[Expr, Expr] = {}
+    for param, arg in zip(func.params, args, strict=True):
+        mapping[param] = arg
+        for own, given in zip(_dims(param.ty), _dims(arg.ty), strict=False):
+            if isinstance(own, tvm.ir.Var):
+                mapping.setdefault(own, given)
+    bindings = []
+    for block in func.body.blocks:
+        for binding in block.bindings:
+            var = mapping[binding.var] = relax.DataflowVar(binding.var.name, substitute(binding.var.ty, mapping))
+            bindings.append(relax.VarBinding(var, builder.normalize(substitute(binding.value, mapping))))
+    return bindings, substitute(func.body.body, mapping)
+
+
+def _dims(ty: Any) -> list[Expr]:
+    holder = ty.shape if isinstance(ty, relax.TensorType) else ty
+    return list(getattr(holder, "values", None) or [])
+
+
+def _without_unused_fusions(mod: tvm.IRModule) -> tvm.IRModule:
+    functions = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
+    used = {callee for func in functions.values() for callee in relax.analysis.all_global_vars(func)}
+    for name, func in functions.items():
+        if FUSION in func.attrs and name not in used:
+            del mod[name]
+    return mod

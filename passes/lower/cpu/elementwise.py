@@ -1,0 +1,20 @@
+"""An add or FMA that stands alone on a CPU."""
+
+from relaxkit.passes.graph import Expr, require
+from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.lower.site import Site
+from relaxkit.tir_kernels.cpu.elementwise import add, fma
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.dims import same_shape
+
+_BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "getitem")
+
+
+@register_kernel("add", "ewise_fma")
+def lower_elementwise(site: Site) -> Expr:
+    node = site.call_node
+    site.require_dtype("float32")
+    require(all(same_shape(arg.shape, node.shape) for arg in node.args), "TVM's loops serve a broadcast as well")
+    alone = all(neighbour.op in _BOUNDARIES for neighbour in (*node.args, *node.users))
+    require(alone, "TVM can fuse it with the operators around it")
+    return site.call(add if node.op == "add" else fma, Machine.of(site.target), node.shape, args=node.args)

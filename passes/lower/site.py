@@ -1,0 +1,103 @@
+"""What a lowering sees of the sub-function that it turns into kernel calls."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir
+from tvm.target import Target
+
+from relaxkit.passes.epilogue import FormulaReader
+from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require
+from relaxkit.tir_kernels.dims import as_expr
+
+Factory = Callable[..., tvm.IRModule | tvm.tirx.PrimFunc]
+# For each kernel already built: its name in the module, and the symbolic variables that it takes.
+Built = dict[Hashable, tuple[tvm.ir.GlobalVar, list[Expr]]]
+
+
+@dataclasses.dataclass
+class Site:
+    """One call of a sub-function, or one plain operator.
+
+    `nodes` is its body, in the caller's terms: inputs are the caller's variables and constants.
+    """
+
+    nodes: list[Node]
+    call_node: Node
+    name: str
+    attrs: dict[str, Any]
+    target: Target
+    precision: str
+    graph: Graph
+    built: Built
+    kernels: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    def find(self, *ops: str) -> Node:
+        """The first binding with one of these operators."""
+        for node in self.nodes:
+            if node.op in ops:
+                return node
+        raise Refusal(f"{self.name} holds no {ops[0]}")
+
+    def epilogue_after(self, *sources: Node) -> FormulaReader:
+        """The formula of all that depends on the sources."""
+        reached = list(sources)
+        for node in self.nodes:
+            if node not in reached and any(arg in reached for arg in node.args):
+                reached.append(node)
+        return FormulaReader(*sources).read(reached[len(sources) :])
+
+    def require_dtype(self, *dtypes: str) -> None:
+        require(self.result.dtype in dtypes, f"there is no kernel for {self.result.dtype}")
+
+    def emit(self, expr: Expr) -> Expr:
+        """Bind an ordinary Relax expression ahead of the kernel, and return its variable."""
+        return self.graph.emit(expr).expr
+
+    def call(self, factory: Factory, *spec: Any, args: Sequence[Node | Expr], out: Any = None) -> Expr:
+        """A `call_tir` of the kernel `factory(*spec)`, which is built once for each distinct spec.
+
+        `out` is the result's Relax type, or a list of them; by default the sub-function's.
+        """
+        key = (factory, _frozen(spec))
+        if key not in self.built:
+            self.built[key] = self._add(factory(*spec), factory.__name__)
+        kernel, variables = self.built[key]
+        self.kernels.append(factory.__name__)
+        out = self.call_node.expr.ty if out is None else out
+        out = list(out.fields) if isinstance(out, relax.TupleType) else out
+        return relax.call_tir(kernel, [*(a.expr if isinstance(a, Node) else a for a in args), *variables], out)
+
+    def _add(self, kernel: tvm.IRModule | tvm.tirx.PrimFunc, name: str) -> tuple[tvm.ir.GlobalVar, list[Expr]]:
+        builder = self.graph.builder
+        if isinstance(kernel, tvm.IRModule):
+            present = {known.name_hint for known in builder.get().get_global_vars()}
+            for callee, func in kernel.functions_items():
+                if callee.name_hint != "main" and callee.name_hint not in present:
+                    builder.update_func(callee, func)
+            kernel = kernel["main"]
+        variables = [param for param in kernel.params if tvm.ir.is_prim_expr(param)]
+        return builder.add_func(s_tir.renew_defs(kernel.without_attr("global_symbol")), name), variables
+
+
+def tensor_type(shape: Sequence[Any], dtype: str = "float32") -> relax.TensorType:
+    return relax.TensorType([as_expr(dim) for dim in shape], dtype)
+
+
+def _frozen(value: Any) -> Hashable:
+    if dataclasses.is_dataclass(value):
+        return type(value), *(_frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, Target):
+        return str(value)
+    if isinstance(value, float):
+        return value.hex()  # 0.0 and -0.0 compare equal.
+    return tvm_ffi.StructuralKey(value) if isinstance(value, tvm_ffi.Object) else value

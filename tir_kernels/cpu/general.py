@@ -1,0 +1,164 @@
+"""A schedule for any PrimFunc that has none.
+
+Cheap producers are inlined. In each block that remains, the outer loops go to the threads and the
+axis that is contiguous in memory goes to the vector lanes, also when it is the one being reduced.
+"""
+
+import contextlib
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.s_tir.schedule import ScheduleError
+
+from relaxkit.tir_kernels.cpu.loop_rewrites import finish_loops
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.dims import as_dim, is_static, product, same
+from relaxkit.tir_kernels.vector_math import without_library_calls
+
+Block = Any
+Loop = Any
+
+# With fewer outer iterations than this, the innermost axis is shared among the threads too.
+_ENOUGH_TASKS = 64
+_VECTORS_PER_TASK = 16
+
+
+def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
+    """The function, scheduled. A block that TVM refuses to reorder keeps its serial loops."""
+    if not isinstance(func.body, s_tir.SBlockRealize):
+        return func
+    sch = s_tir.Schedule(func, error_render_level="none")
+    blocks = [block for block in sch.get_child_blocks(sch.get_sblock("root")) if _is_plain(sch, block)]
+    for block in [block for block in reversed(blocks) if not _inline(sch, block)]:
+        with contextlib.suppress(ScheduleError):
+            _schedule_block(sch, block, machine)
+    scheduled = finish_loops(sch.mod["main"])
+    scheduled = scheduled.with_body(without_library_calls(scheduled.body))
+    return scheduled.with_attr("tirx.noalias", bool(func.attrs.get("tirx.noalias", False)))
+
+
+def _is_plain(sch: s_tir.Schedule, block: Block) -> bool:
+    """One store in a loop nest of its own, which nobody has scheduled yet."""
+    loops = [sch.get(loop) for loop in sch.get_loops(block)]
+    nested = all(isinstance(loop.body, tirx.For | s_tir.SBlockRealize) for loop in loops)
+    serial = all(loop.kind == tirx.ForKind.SERIAL for loop in loops)
+    return nested and serial and isinstance(sch.get(block).body, tirx.BufferStore)
+
+
+def _find(node: Any, kind: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, found.append))
+    return found
+
+
+def _uses(expr: Any, var: tirx.Var) -> bool:
+    return any(var.same_as(other) for other in tirx.analysis.undefined_vars(expr))
+
+
+def _size(block: s_tir.SBlock) -> Any:
+    return product(as_dim(axis.dom.extent.astype("int64")) for axis in block.iter_vars)
+
+
+def _inline(sch: s_tir.Schedule, block: Block) -> bool:
+    """Inline a producer, unless its arithmetic would then be repeated."""
+    consumers, producer = [sch.get(consumer) for consumer in sch.get_consumers(block)], sch.get(block)
+    if not consumers or producer.init is not None:
+        return False
+    value = producer.body.value
+    if not isinstance(value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
+        loads = [load for consumer in consumers for load in _find(consumer.body, tvm.ir.TensorLoad)]
+        if sum(load.source.same_as(producer.body.buffer) for load in loads) > 1:
+            return False
+        costly = _find(value, tirx.Div) or any("if_then_else" not in c.op.name for c in _find(value, tvm.ir.Call))
+        if costly and not same(_size(producer), _size(consumers[0])):
+            return False
+    try:
+        sch.compute_inline(block)
+    except ScheduleError:
+        return False
+    return True
+
+
+def _schedule_block(sch: s_tir.Schedule, block: Block, machine: Machine) -> None:
+    loops, axes = sch.get_loops(block), sch.get(block).iter_vars
+    if not loops or len(loops) != len(axes):
+        return
+    bindings = sch.get(loops[-1]).body.iter_values
+    if not all(sch.get(loop).loop_var.same_as(value) for loop, value in zip(loops, bindings, strict=True)):
+        return
+    spatial, reduced = (
+        [(loop, axis) for loop, axis in zip(loops, axes, strict=True) if axis.iter_type == kind and not _is_unit(axis)]
+        for kind in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce)
+    )
+    outer, inner = [loop for loop, _ in spatial], [loop for loop, _ in reduced]
+    if len(outer + inner) > 1:
+        sch.reorder(*outer, *inner)
+    if reduced and _is_contiguous(sch.get(block), reduced[-1][1].var) and _reduce_in_lanes(sch, block, inner, machine):
+        return
+    if not spatial:
+        return
+    *outer, last = outer
+    lanes = _lanes(sch.get(block), spatial[-1][1], machine)
+    extent, tasks = as_dim(sch.get(last).extent), product(as_dim(sch.get(loop).extent) for loop in outer)
+    chunk = machine.lanes * _VECTORS_PER_TASK
+    if is_static(tasks) and tasks < _ENOUGH_TASKS and not (is_static(extent) and extent < 2 * chunk):
+        task, last = sch.split(last, [None, chunk])
+        outer.append(task)
+    vector, lane = sch.split(last, [None, lanes]) if lanes > 1 else (last, None)
+    if inner:
+        sch.reorder(*inner, vector, *([lane] if lane else []))
+    if outer:
+        sch.parallel(sch.fuse(*outer))
+    if lane:
+        sch.vectorize(lane)
+    if inner:
+        sch.decompose_reduction(block, inner[0])
+
+
+def _is_unit(axis: tirx.IterVar) -> bool:
+    return same(as_dim(axis.dom.extent), 1)
+
+
+def _is_contiguous(block: s_tir.SBlock, var: tirx.Var) -> bool:
+    """Whether every load that moves with `var` moves along its last axis."""
+    loads = [load for load in _find(block.body.value, tvm.ir.TensorLoad) if _uses(load, var)]
+    return all(not _uses(index, var) for load in loads for index in list(load.indices)[:-1])
+
+
+def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
+    """Vector lanes for an axis; 1 leaves it to LLVM, which does better with branches and odd types."""
+    value = block.body.value
+    loads = _find(value, tvm.ir.TensorLoad)
+    guarded = any(_uses(c.args[0], axis.var) for c in _find(value, tvm.ir.Call) if "if_then_else" in c.op.name)
+    computed = any(_uses(i, axis.var) and not i.same_as(axis.var) for load in loads for i in load.indices)
+    if guarded or computed or any(str(e.ty.dtype) != "float32" for e in (value, *loads) if _uses(e, axis.var)):
+        return 1
+    extent = as_dim(axis.dom.extent)
+    return min(machine.lanes, 1 << (max(extent, 1).bit_length() - 1)) if is_static(extent) else machine.lanes
+
+
+def _reduce_in_lanes(sch: s_tir.Schedule, block: Block, reduced: list[Loop], machine: Machine) -> bool:
+    """Keep one partial result in each lane, and combine them in a second block."""
+    extent = as_dim(sch.get(reduced[-1]).extent)
+    if (is_static(extent) and extent < 2 * machine.lanes) or sch.get(block).body.value.ty.dtype == "bool":
+        return False
+    _, lane = sch.split(reduced[-1], [None, machine.lanes])
+    partial = sch.rfactor(lane, -1)
+    for stage in (block, partial):
+        rank = len(sch.get(block).writes[0].region)
+        spatial = [loop for loop in sch.get_loops(stage)[:-1] if _is_spatial(sch, stage, loop)]
+        if spatial and rank:
+            sch.reorder(*spatial, *(loop for loop in sch.get_loops(stage) if not _is_spatial(sch, stage, loop)))
+            sch.parallel(sch.fuse(*spatial))
+    loops = sch.get_loops(partial)
+    sch.vectorize(loops[-1])
+    sch.decompose_reduction(partial, next(loop for loop in loops if not _is_spatial(sch, partial, loop)))
+    return True
+
+
+def _is_spatial(sch: s_tir.Schedule, block: Block, loop: Loop) -> bool:
+    realize, var = sch.get(sch.get_loops(block)[-1]).body, sch.get(loop).loop_var
+    pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    return not any(axis.iter_type == tirx.IterVar.CommReduce and _uses(value, var) for axis, value in pairs)

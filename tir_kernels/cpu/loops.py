@@ -1,0 +1,61 @@
+"""The loops that every CPU kernel is made of. Each yields once for each copy of the body it needs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from relaxkit.tir_kernels.dims import Dim, as_expr, is_static, same, simplify
+from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, vectorized, when
+
+# Starting the worker threads costs about as much as streaming this many elements through one core.
+PARALLEL_ELEMENTS = 16384
+
+
+def is_large(work: Dim) -> Any:
+    """Whether `work` elements are worth threads: a bool where any run-time shape gives that answer."""
+    if is_static(work):
+        return work >= PARALLEL_ELEMENTS
+    smallest = simplify(tvm_ffi.structural_map(work, (tirx.Var, lambda var: tirx.const(1, var.ty.dtype))))
+    return True if is_static(smallest) and smallest >= PARALLEL_ELEMENTS else work >= PARALLEL_ELEMENTS
+
+
+def tasks(count: Dim, work: Dim) -> Iterator[Expr]:
+    """Independent tasks: on the worker threads if the run-time `work` is large, else in this thread."""
+    with when(work > 0):  # Empty tensors would divide by zero when a task is located.
+        for large in either(False if same(count, 1) else is_large(work)):
+            with T.parallel(as_expr(count)) if large else serial(count) as task:
+                yield task
+
+
+def elements(count: Dim, lanes: int, whole: bool = False) -> Iterator[Expr]:
+    """Indices below `count`: whole vectors, then the rest one by one, unless there is known to be none."""
+    if not (is_static(count) and count < lanes):
+        with serial(count // lanes) as vector, vectorized(lanes) as lane:
+            yield vector * lanes + lane
+    if not (whole or (is_static(count) and count % lanes == 0)):
+        with serial(count % lanes) as rest:
+            yield count // lanes * lanes + rest
+
+
+def load(buffer: Buffer, start: Dim, lanes: int) -> Expr:
+    """`lanes` neighbouring elements as one vector."""
+    return buffer[span(start, lanes)]
+
+
+def span(start: Dim, lanes: int) -> Expr:
+    return as_expr(start) if lanes == 1 else tirx.Ramp(as_expr(start), as_expr(1), lanes)
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def fold_lanes(vector: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Combine a vector's lanes into a scalar, halving it each time."""
+    while lanes > 1:
+        whole, lanes = Variable("lanes", vector).get(), lanes // 2
+        vector = combine(*(tirx.Shuffle([whole], list(range(at, at + lanes))) for at in (0, lanes)))
+    return vector

@@ -1,0 +1,46 @@
+"""What the kernels need to know of a CPU, read from the TVM target."""
+
+from dataclasses import dataclass
+
+from tvm.target import Target, codegen
+
+_FEATURES = ("avx512f", "avx512bw", "avx512bf16", "avx512vnni", "avx", "avx2", "avxvnni", "neon", "dotprod")
+
+
+@dataclass(frozen=True)
+class Machine:
+    lanes: int  # float32 values in a vector register
+    registers: int
+    cache_bytes: int  # the private L2 cache that CPUs with this instruction set have at least
+    features: frozenset[str]
+
+    @staticmethod
+    def of(target: Target) -> "Machine":
+        # TVM's llvm_get_vector_width answers for the host, whatever the target.
+        features = frozenset(name for name in _FEATURES if codegen.target_has_features(name, target))
+        if "avx512f" in features:
+            return Machine(16, 32, 1 << 20, features)
+        if "avx" in features:
+            return Machine(8, 16, 1 << 18, features)
+        return Machine(4, 32 if "neon" in features else 16, 1 << 19, features)
+
+    @property
+    def widest_tile(self) -> int:
+        """Vectors in a row of the best register tile: 6×4 with 32 registers, 6×2 with 16."""
+        return self.registers // 8
+
+    def tile_rows(self, vectors: int) -> int:
+        """Accumulators get the registers left by one row of weights and two broadcasts.
+
+        More than eight rows would run out of registers for their addresses.
+        """
+        return min(8, (self.registers - vectors - 2) // vectors)
+
+    def panel_vectors(self, columns: int, multiple_of: int = 1) -> int:
+        """The tile width that wastes least: padding costs products, and a narrow tile costs loads."""
+
+        def cost(vectors: int) -> float:
+            padded = -(-columns // (vectors * self.lanes)) * vectors
+            return padded * (1 + 0.4 / vectors)
+
+        return min(range(multiple_of, self.widest_tile + 1, multiple_of), key=cost)

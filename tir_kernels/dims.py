@@ -1,0 +1,116 @@
+"""Arithmetic on dimensions, which are Python integers or symbolic TVM expressions."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import tirx
+from tvm.sym import Analyzer
+
+Dim = Any  # int, or an int64 tvm.ir.Expr
+Shape = tuple[Dim, ...]
+
+
+def as_dim(value: Any) -> Dim:
+    """A constant as an int, a name as a fresh symbolic dimension, anything else unchanged."""
+    if isinstance(value, str):
+        return tirx.Var(value, "int64")
+    return value.value if isinstance(value, tirx.IntImm) else value
+
+
+def as_expr(value: Dim) -> Any:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def is_static(*dims: Dim) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def simplify(value: Dim) -> Dim:
+    return value if isinstance(value, int) else as_dim(Analyzer().simplify(value))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two dimensions are provably equal."""
+    if is_static(a, b):
+        return a == b
+    if isinstance(a, tirx.Var) or isinstance(b, tirx.Var):
+        if is_static(a) or is_static(b):
+            return False
+    a, b = as_expr(a), as_expr(b)
+    return a.same_as(b) or Analyzer().can_prove_equal(a, b) or _terms_match(a, b)
+
+
+def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def broadcasts_to(shape: Sequence[Dim], wanted: Sequence[Dim]) -> bool:
+    pairs = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) <= len(wanted) and all(same(a, 1) or same(a, b) for a, b in pairs)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return as_dim(functools.reduce(lambda a, b: a * b, dims, 1))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + (b - 1)) // b
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    return min(a, b) if is_static(a, b) else tirx.min(as_expr(a), as_expr(b))
+
+
+def most(a: Dim, b: Dim) -> Dim:
+    return max(a, b) if is_static(a, b) else tirx.max(as_expr(a), as_expr(b))
+
+
+def choose(condition: Any, a: Dim, b: Dim) -> Dim:
+    if isinstance(condition, bool):
+        return a if condition else b
+    return tirx.Select(condition, as_expr(a), as_expr(b))
+
+
+def unravel(index: Dim, extents: Sequence[Dim]) -> list[Dim]:
+    """The row-major coordinates of a flat index."""
+    coordinates = []
+    for extent in reversed(extents[1:]):
+        coordinates.append(index % extent)
+        index = index // extent
+    return [index, *reversed(coordinates)] if extents else []
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """a / b where b provably divides a, else None."""
+    (scale, factors), (divisor, divisors) = _factorize(a), _factorize(b)
+    for wanted in divisors:
+        found = [i for i, factor in enumerate(factors) if tvm_ffi.structural_equal(factor, wanted)]
+        if not found:
+            break
+        del factors[found[0]]
+    else:
+        if divisor and scale % divisor == 0:
+            return product([*factors, scale // divisor])
+    if is_static(a) or same(b, 0):
+        return None
+    quotient = simplify(a // b)  # Sums such as 3 * past + 3 * new.
+    return quotient if Analyzer().can_prove_equal(as_expr(quotient * b), a) else None
+
+
+def _factorize(value: Dim) -> tuple[int, list[Dim]]:
+    value = as_dim(value)
+    if isinstance(value, int):
+        return value, []
+    if isinstance(value, tirx.Mul):
+        (a, left), (b, right) = _factorize(value.a), _factorize(value.b)
+        return a * b, left + right
+    return 1, [value]
+
+
+def _terms_match(a: Dim, b: Dim) -> bool:
+    """TVM's analyzer does not reorder a product of several variables."""
+    (scale, left), (other, right) = _factorize(a), _factorize(b)
+    keys = [sorted(map(tvm_ffi.structural_hash, factors)) for factors in (left, right)]
+    return scale == other and keys[0] == keys[1] and exact_quotient(a, b) is not None

@@ -1,0 +1,127 @@
+"""float32 exp, erf and tanh as plain arithmetic, which vectorizes where a library call cannot.
+
+Coefficients are minimax fits of the relative error, lowest power first. NaN passes through all of them.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+Expr = Any
+
+_EXP = (1.0, 1.0, 0.499999934, 0.166665206, 0.0416683879, 0.00836871546, 0.00138146021)
+_ERF_TOP = (1.12837915, 0.190406957, 0.0527487921, 0.00376563908, 0.000284883407, 2.05008591e-06)
+_ERF_BOTTOM = (1.0, 0.502076513, 0.114109318, 0.0149692608, 0.00116254122, 3.80917365e-05)
+_TANH_TOP = (1.0, 0.133797196, 0.00349403647, 2.05835104e-05, 1.33191078e-08)
+_TANH_BOTTOM = (1.0, 0.467130348, 0.0258710806, 0.000328309587, 7.76203509e-07)
+# Beyond these, erf and tanh round to 1.
+_ERF_LIMIT, _TANH_LIMIT = 3.92, 9.02
+# Adding this rounds to a whole number, and leaves that number in the low bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts; the first is short, so that its product with the exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Name a value that is used twice: TVM's passes walk a shared expression once for each use."""
+    if isinstance(value, tirx.Var | tirx.FloatImm | tirx.IntImm):
+        return body(value)
+    name = tirx.Var("t", value.ty)
+    return tirx.Let(name, value, body(name))
+
+
+def like(x: Expr, value: float) -> Expr:
+    """A constant of x's type."""
+    return tirx.const(value, str(x.ty.dtype))
+
+
+def at_least(x: Expr, low: Expr) -> Expr:
+    """max(x, low) that keeps a NaN in x; TVM's own max drops it."""
+    return let(x, lambda x: tirx.Select(x < low, low, x))
+
+
+def at_most(x: Expr, high: Expr) -> Expr:
+    return let(x, lambda x: tirx.Select(x > high, high, x))
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return at_most(at_least(x, like(x, low)), like(x, high))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + like(x, coefficient)
+    return total
+
+
+def _exp_in_parts(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """exp(x) = exp(r) * 2**n with |r| <= ln(2) / 2; `combine` gets exp(r) and n as an int32."""
+
+    def from_rounded(rounded: Expr) -> Expr:
+        rest = let(rounded - _ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+        exponent = tirx.reinterpret("int32", rounded) - 0x4B400000
+        return combine(let(rest, lambda r: _polynomial(r, _EXP)), exponent)
+
+    return let(x * math.log2(math.e) + _ROUNDER, from_rounded)
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return tirx.reinterpret("float32", (n + 127) << 23)
+
+
+def exp(x: Expr) -> Expr:
+    def scale(fraction: Expr, n: Expr) -> Expr:
+        # In two steps, to reach the subnormals and infinity.
+        return let(n, lambda n: fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+
+    return let(_clamp(x, -104.0, 89.0), lambda x: _exp_in_parts(x, scale))
+
+
+def exp_nonpositive(x: Expr) -> Expr:
+    """A cheaper exp for x <= 0, as in a softmax. It gives 0 under -87.7, where 2**n has no exponent bits."""
+    return let(at_least(x, like(x, -88.0)), lambda x: _exp_in_parts(x, lambda f, n: f * _power_of_two(n)))
+
+
+def _odd_ratio(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
+    """x P(x²) / Q(x²) inside the limit, and exactly ±1 outside."""
+
+    def saturated(x: Expr) -> Expr:
+        ratio = let(x * x, lambda s: x * _polynomial(s, top) / _polynomial(s, bottom))
+        return tirx.Select(x > limit, like(x, 1), tirx.Select(x < -limit, like(x, -1), ratio))
+
+    return let(x, saturated)
+
+
+def erf(x: Expr) -> Expr:
+    return _clamp(_odd_ratio(x, _ERF_LIMIT, _ERF_TOP, _ERF_BOTTOM), -1, 1)
+
+
+def tanh(x: Expr) -> Expr:
+    return _clamp(_odd_ratio(x, _TANH_LIMIT, _TANH_TOP, _TANH_BOTTOM), -1, 1)
+
+
+def sigmoid(x: Expr) -> Expr:
+    return like(x, 1) / (exp(-x) + 1.0)
+
+
+_REPLACEMENTS = {"exp": exp, "erf": erf, "tanh": tanh, "sigmoid": sigmoid}
+
+
+def _replace_call(call: Any) -> Expr:
+    name = getattr(call.op, "name", "").rpartition(".")[2]
+    if name in _REPLACEMENTS and str(call.ty.dtype) in ("float32", "float16"):
+        return _REPLACEMENTS[name](call.args[0].astype("float32")).astype(str(call.ty.dtype))
+    if name == "pow" and isinstance(call.args[1], tirx.FloatImm) and call.args[1].value in (2, 3, 4):
+        return let(call.args[0], lambda x: math.prod([x] * (int(call.args[1].value) - 1), start=x))
+    return call
+
+
+def without_library_calls(node: Any) -> Any:
+    """An expression or statement with these polynomials in place of TVM's scalar intrinsics."""
+    return tvm_ffi.structural_map(node, (tvm.ir.Call, _replace_call))
