@@ -1,5 +1,6 @@
-"""Compile a model and run it safely."""
+"""Compile, save, load and run models. Only compiling imports TVM's compiler and onnx."""
 
-from relaxkit.runtime.model import Model, compile
+from relaxkit.runtime.model import Model, compile, load
+from relaxkit.runtime.session import InferenceSession
 
-__all__ = ["Model", "compile"]
+__all__ = ["InferenceSession", "Model", "compile", "load"]

@@ -1,58 +1,188 @@
-"""A compiled model."""
+"""A compiled model, and the ways to get one."""
 
+import dataclasses
+import io
+import logging
 import os
-import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-import tvm
-from tvm import relax
 
-import relaxkit
 from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import archive as rkx
+from relaxkit.runtime import cache, compiling, recipes
+from relaxkit.runtime.archive import Archive
+from relaxkit.runtime.compiling import Compiled, Variant
+from relaxkit.runtime.options import Options
+from relaxkit.runtime.program import Program, obstacle
+from relaxkit.runtime.signature import TensorSpec, specs_from_json
+from relaxkit.runtime.source import Origin
+from relaxkit.runtime.threads import check_threads, default_threads
+
+_log = logging.getLogger("relaxkit")
+_VARIANTS_KEPT = 16
 
 
 class Model:
-    """A compiled model; see `relaxkit.compile`."""
+    """What `relaxkit.compile` and `relaxkit.load` return. Safe to call from many threads, and to pickle."""
 
-    def __init__(self, executable: Any, names: list[str], threads: int) -> None:
-        self._main = relax.VirtualMachine(executable, tvm.cpu())["main"]
-        self._names = names
-        self._lock = threading.Lock()
-        self.threads = threads
+    def __init__(self, compiled: Compiled, options: Options, threads: int | None, use_cache: bool) -> None:
+        self._compiled, self._options, self._use_cache = compiled, options, use_cache
+        self._threads_asked, self._threads = threads, threads or default_threads()
+        self._variants: dict[Any, Program] = {}
+        interface = compiled.archive.manifest["interface"]
+        self._inputs = specs_from_json(interface["inputs"])
+        self._outputs = specs_from_json(interface["outputs"])
+        self._optional_inputs = specs_from_json(interface.get("optional", ()))
+        self._metadata = interface["metadata"]
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each input."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each output."""
+        return self._outputs
+
+    @property
+    def threads(self) -> int:
+        """How many threads one call uses."""
+        return self._threads
+
+    def __repr__(self) -> str:
+        return (
+            f"<relaxkit.Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
+        )
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        """Return the outputs, in the graph's order."""
-        if set(inputs) != set(self._names):
-            raise RelaxkitError(f"expected inputs {self._names}, got {list(inputs)}")
-        tensors = [tvm.runtime.tensor(np.asarray(inputs[name])) for name in self._names]
-        with self._lock:
-            cpus = sorted(os.sched_getaffinity(0))
-            os.environ["TVM_NUM_THREADS"] = str(len(cpus))
-            tvm.get_global_func("runtime.config_threadpool")(-3, self.threads, list(map(str, cpus)))
-            try:
-                return [tensor.numpy() for tensor in _flatten(self._main(*tensors))]
-            except (RuntimeError, ValueError, AssertionError) as error:
-                raise RelaxkitError(str(error)) from error
+        """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order."""
+        return (self._compiled.loaded or self._compiled.program()).run(inputs)
 
+    def _variant(self, name: Any, prepare: Callable[[Any], Any]) -> Program:
+        """This model's source compiled after `prepare` has changed its IRModule; see `Variant`.
 
-def _flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, tvm.ir.Array):
-        for item in value:
-            yield from _flatten(item)
-    else:
-        yield value
+        For use inside relaxkit. Equal weights are shared with the model's other programs.
+        """
+        with compiling.lock:
+            program = self._variants.pop(name, None)
+            if program is None:
+                _require_same_passes(self._compiled.archive, self._options, "it needs another program")
+                origin = Origin.stored_in(self._compiled.archive)
+                siblings = [p for p in (self._compiled.loaded, *self._variants.values()) if p]
+                variant = Variant(name, prepare)
+                compiled = compiling.obtain(
+                    origin, self._options, self._threads, self._use_cache, variant, siblings
+                )
+                program = compiled.program(siblings)
+            self._variants[name] = program
+            if len(self._variants) > _VARIANTS_KEPT:
+                del self._variants[next(iter(self._variants))]
+            return program
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .rkx file. It appears whole or not at all."""
+        if reason := self._compiled.archive.manifest["program"].get("link_error"):
+            raise RelaxkitError(f"cannot save {path}: {reason}")
+        try:
+            destination = Path(os.path.realpath(path))
+            if destination.exists() and not destination.is_file():
+                raise RelaxkitError(f"cannot write {path}: it is not a regular file")
+            with rkx.replacing(destination) as file:
+                self._write(file)
+                os.fsync(file.fileno())
+        except (OSError, ValueError) as error:
+            raise RelaxkitError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+
+    def _write(self, file: IO[bytes]) -> None:
+        archive = self._compiled.archive
+        derived = set(map(recipes.section, archive.manifest["program"]["recipes"]))
+        sections = ((name, archive.read(name)) for name in archive if name not in derived)
+        rkx.write(file, archive.manifest | {"files": {}}, sections)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = io.BytesIO()
+        self._write(content)
+        return _unpickle, (content.getvalue(), self._threads_asked, self._use_cache)
 
 
 def compile(
-    source: Any, target: Any = None, precision: str = "float32", threads: int | None = None, **options: Any
+    source: Any,
+    target: Any = None,
+    precision: str = "float32",
+    threads: int | None = None,
+    *,
+    disable: Iterable[str] = (),
+    extra_passes: Iterable[Any] = (),
+    cache: bool = True,
 ) -> Model:
-    """Compile an ONNX model or an IRModule; `options` go to `get_pipeline`."""
-    module = source if isinstance(source, tvm.IRModule) else relaxkit.from_onnx(source)
-    target = relaxkit.host_target() if target is None else tvm.target.Target(target)
-    options.pop("cache", None)
-    pipeline = relaxkit.get_pipeline(target, precision=precision, **options)
-    executable = relax.build(module, target, relax_pipeline=pipeline)
-    names = [param.name for param in module["main"].params]
-    return Model(executable, names, threads or len(os.sched_getaffinity(0)))
+    """Compile a model once for every value of its symbolic dimensions.
+
+    Args:
+        source: An ONNX model as a path, bytes or ModelProto, an IRModule, or a `torch.export` program.
+        target: None for this CPU, "cuda", or a TVM target.
+        precision, disable, extra_passes: As for `get_pipeline`.
+        threads: How many one call uses; by default one for each core that the process may use.
+        cache: Whether to read and write the compile cache.
+    """
+    threads = check_threads(threads)
+    options = Options.checked(target, precision, disable, extra_passes)
+    compiled = compiling.obtain(Origin.of(source), options, threads or default_threads(), cache)
+    return Model(compiled, options, threads, cache)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, *, cache: bool = True) -> Model:
+    """Read a model written by `Model.save`. The file holds native code, so it must be trusted.
+
+    If that code does not suit this CPU or these versions, the model is compiled again from its graph.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise RelaxkitError(f"expected the path of a .rkx file, got {type(path).__name__}")
+    return _open(Archive.open(path), check_threads(threads), cache)
+
+
+def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
+    """Load `source` if it is a saved model, and otherwise compile it with `options`."""
+    if rkx.is_archive(source):
+        return load(source, threads, cache=cache)
+    return compile(source, threads=threads, cache=cache, **options)
+
+
+def _unpickle(content: bytes, threads: int | None, use_cache: bool) -> Model:
+    # Spilled to a nameless file, or the source weights would stay in memory beside the packed ones.
+    return _open(cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache)
+
+
+def _require_same_passes(archive: Archive, options: Options, reason: str) -> None:
+    if archive.manifest["extra_passes"] != len(options.extra_passes):
+        raise RelaxkitError(
+            f"{archive.name} must be compiled again ({reason}), and does not hold the extra passes "
+            "it was built with: compile it from its source"
+        )
+
+
+def _reason_to_recompile(archive: Archive) -> str | None:
+    for name, version in cache.VERSIONS.items():
+        if (found := archive.manifest["versions"].get(name)) != version:
+            return f"it was built with {name} {found}, and this is {version}"
+    return obstacle(archive.manifest["program"]) or (None if "code" in archive else "it holds no code")
+
+
+def _open(archive: Archive, threads: int | None, use_cache: bool) -> Model:
+    archive.verify()
+    count = threads or default_threads()
+    try:
+        options = Options.from_json(archive.manifest["options"])
+        if not (reason := _reason_to_recompile(archive)):
+            return Model(Compiled(archive, count), options, threads, use_cache)
+        _require_same_passes(archive, options, reason)
+        if obstacle(program := archive.manifest["program"]):
+            options = dataclasses.replace(options, target=None if program["device"] == "cpu" else "cuda")
+        _log.info("compiling %s again: %s", archive.name, reason)
+        compiled = compiling.obtain(Origin.stored_in(archive), options, count, use_cache)
+        return Model(compiled, options, threads, use_cache)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise archive.damaged(f"the manifest is malformed ({error!r})") from error

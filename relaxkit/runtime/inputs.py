@@ -1,0 +1,153 @@
+"""Check a caller's inputs and turn them into what the VM may safely be given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import tensors
+from relaxkit.runtime.signature import TensorSpec, check_names, check_shape, numpy_dtype
+
+_COPIED_BELOW = 64 << 10  # Copying this many bytes is cheaper than finding out whether it is needed.
+_KINDS_THAT_FIT = {"b": "b", "i": "biu", "u": "biu"}
+
+
+def _wrong_dtype(spec: TensorSpec, got: object) -> RelaxkitError:
+    return RelaxkitError(f"input {spec.name!r}: expected dtype {spec.dtype}, got {got}")
+
+
+def _from_python(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> np.ndarray:
+    """Lists and numbers have no dtype of their own, so they take the input's if they fit it."""
+    array = np.asarray(value)
+    if dtype is None:
+        return array
+    if array.size and array.dtype.kind not in _KINDS_THAT_FIT.get(dtype.kind, "biuf"):
+        raise _wrong_dtype(spec, f"a {type(value).__name__} of {array.dtype}")
+    converted = array.astype(dtype)
+    if dtype.kind in "iu" and not np.array_equal(converted, array):
+        raise _wrong_dtype(spec, f"values from {array.min()} to {array.max()}, which do not fit it")
+    return converted
+
+
+def _from_dlpack(value: Any) -> Any:
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError):  # It is on a GPU, or has a dtype that NumPy lacks.
+        return tvm_ffi.from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
+
+
+def to_array(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> Any:
+    """`value` as a NumPy array or TVM tensor, checked to have the input's dtype."""
+    try:
+        if isinstance(value, np.ndarray | np.generic):
+            value = np.asarray(value)
+        elif isinstance(value, tvm_ffi.Tensor):
+            pass
+        elif hasattr(value, "__dlpack__"):
+            value = _from_dlpack(value)
+        elif hasattr(value, "__array__"):
+            value = np.asarray(value)
+        else:
+            value = _from_python(spec, value, dtype)
+    except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+        raise RelaxkitError(
+            f"input {spec.name!r}: expected an array, got a {type(value).__name__} that is not one ({error})"
+        ) from error
+    if isinstance(value, tvm_ffi.Tensor):
+        if spec.dtype and str(value.dtype) != spec.dtype:
+            raise _wrong_dtype(spec, value.dtype)
+        return value
+    if not value.dtype.isnative:
+        value = value.astype(value.dtype.newbyteorder("="))
+    if value.dtype != dtype if dtype is not None else value.dtype.kind not in "biuf":
+        raise _wrong_dtype(spec, value.dtype)
+    return value
+
+
+class Binder:
+    """The inputs of one call at a time. Its buffers are kept, so that a copy costs no page faults."""
+
+    def __init__(self, specs: Sequence[TensorSpec], device: Any) -> None:
+        self._specs = specs
+        self._names = [spec.name for spec in specs]
+        self._name_set = frozenset(self._names)
+        self._dtypes = [numpy_dtype(spec.dtype) if spec.dtype else None for spec in specs]
+        self._device = device
+        self._on_cpu = device == tensors.CPU
+        self._buffers = dict.fromkeys(self._names, tensors.aligned_bytes(0))
+        # After a call whose inputs were all small: each one's name and copy, and the copies as tensors.
+        self._copies: list[tuple[str, np.ndarray]] | None = None
+        self._arguments: list[Any] = []
+
+    def bind(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """The VM's arguments for these inputs."""
+        if self._copies is not None and type(inputs) is dict and len(inputs) == len(self._copies):
+            for name, copy in self._copies:
+                value = inputs.get(name)
+                if type(value) is not np.ndarray or value.shape != copy.shape or value.dtype != copy.dtype:
+                    break
+                copy[...] = value
+            else:
+                return self._arguments
+        return self._bind_anew(inputs)
+
+    def _bind_anew(self, inputs: Mapping[str, Any]) -> list[Any]:
+        self._copies = None
+        if type(inputs) is not dict or inputs.keys() != self._name_set:
+            check_names(inputs, self._names)
+        bound: dict[str, tuple[int, str]] = {}
+        arguments, copies = [], []
+        for spec, dtype in zip(self._specs, self._dtypes, strict=True):
+            value = inputs[spec.name]
+            if type(value) is not np.ndarray or value.dtype is not dtype:
+                value = to_array(spec, value, dtype)
+            check_shape(spec, value.shape, bound)
+            if spec.kind != "tensor":
+                arguments.append(self._plain_value(spec, value))
+            elif isinstance(value, tvm_ffi.Tensor):
+                arguments.append(self._from_tensor(spec, value))
+            elif self._on_cpu and value.nbytes < _COPIED_BELOW:
+                copies.append((spec.name, self._copy(spec, value)))
+                arguments.append(tensors.borrow(copies[-1][1]))
+            else:
+                arguments.append(self._from_array(spec, value))
+        if len(copies) == len(arguments):
+            self._copies, self._arguments = copies, arguments
+        return arguments
+
+    @staticmethod
+    def _plain_value(spec: TensorSpec, value: Any) -> Any:
+        array = tensors.to_numpy(value) if isinstance(value, tvm_ffi.Tensor) else value
+        if spec.kind == "scalar":
+            return array.item()
+        if (array < 0).any():
+            raise RelaxkitError(f"input {spec.name!r}: expected sizes, got {array.tolist()}")
+        return tvm_ffi.Shape(tuple(array.tolist()))
+
+    def _copy(self, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+        if len(self._buffers[spec.name]) < array.nbytes:
+            # With room to spare, or a slowly growing input would be given new pages on every call.
+            self._buffers[spec.name] = tensors.aligned_bytes(array.nbytes * 3 // 2)
+        copy = np.ndarray(array.shape, array.dtype, self._buffers[spec.name])
+        copy[...] = array
+        return copy
+
+    def _from_array(self, spec: TensorSpec, array: np.ndarray) -> Any:
+        aligned = not self._on_cpu or array.ctypes.data % tensors.ALIGNMENT == 0
+        tensor = tensors.borrow(array if aligned and array.flags.c_contiguous else self._copy(spec, array))
+        return tensor if self._on_cpu else tensors.copy_to(self._device, tensor)
+
+    def _from_tensor(self, spec: TensorSpec, tensor: Any) -> Any:
+        """A TVM tensor that is fit for the kernels is passed as it is, so they may update it in place."""
+        if not tensor.is_contiguous():
+            if tensor.device != tensors.CPU or numpy_dtype(str(tensor.dtype)).isbuiltin != 1:
+                raise RelaxkitError(f"input {spec.name!r}: expected a contiguous tensor, got a strided one")
+            return self._from_array(spec, np.from_dlpack(tensor))
+        tensor = tensors.without_offset(tensor)
+        if tensor.device == self._device and tensor.data_ptr() % tensors.ALIGNMENT == 0:
+            return tensor
+        return tensors.copy_to(self._device, tensor)

@@ -1,0 +1,111 @@
+"""TVM's runtime without its compiler, and the loading of native code from bytes."""
+
+import contextlib
+import ctypes
+import importlib.util
+import itertools
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from relaxkit.errors import RelaxkitError
+
+# `import tvm` takes longer than loading a model, and the VM needs only this one library.
+if "tvm" not in sys.modules:
+    _spec = importlib.util.find_spec("tvm")
+    _folders = [Path(folder, "lib") for folder in (_spec and _spec.submodule_search_locations) or ()]
+    tvm_ffi.libinfo.load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=_folders)
+
+_serial = itertools.count(1)
+
+
+@contextlib.contextmanager
+def _library_path(code: bytes) -> Iterator[str]:
+    """A path never used before: the loader answers a known path with the library it first found there."""
+    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+        # Memory works where the temporary folder is full, read-only or mounted noexec.
+        with open(os.memfd_create("relaxkit"), "wb") as file:
+            file.write(code)
+            file.flush()
+            unique = f"{next(_serial):b}".replace("0", "//").replace("1", "/.")
+            yield f"/proc/self/fd{unique}/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, f"{next(_serial)}.so")
+            path.write_bytes(code)
+            yield str(path)
+
+
+def _load(path: str) -> Any:
+    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+
+
+class Support:
+    """pool.c and heap.c, loaded once for all the models of a process."""
+
+    _loaded: "Support | None" = None
+
+    def __init__(self, code: bytes) -> None:
+        self.code = code
+        with _library_path(code) as path:
+            self.module = _load(path)
+            library = ctypes.CDLL(path)
+        self.run = self.module["run"]
+        self.trim = library.relaxkit_trim
+        self._adopt = library.relaxkit_adopt
+
+    @classmethod
+    def get(cls, code: bytes) -> "Support":
+        """The process's instance; `code` is loaded only if there is none yet."""
+        with lock:
+            cls._loaded = cls._loaded or cls(code)
+            return cls._loaded
+
+    def adopt(self, executable: Any, path: str) -> None:
+        """Give an executable, loaded from `path`, these threads and this memory."""
+        if self._adopt(os.fsencode(path)):
+            raise RelaxkitError("the compiled library could not be joined to the thread pool")
+        executable.import_module(self.module)
+
+
+def load_executable(code: bytes, support: Support | None) -> Any:
+    """Load an exported Relax executable."""
+    with _library_path(code) as path:
+        executable = _load(path)
+        if support:
+            support.adopt(executable, path)
+    return executable
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what the compiler freed unless asked."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
+class ForkSafeLock:
+    """A reentrant lock that a forked child finds unlocked."""
+
+    def __init__(self) -> None:
+        self._renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # It was renewed by a fork inside the block.
+            self._lock.release()
+
+
+lock = ForkSafeLock()

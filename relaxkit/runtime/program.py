@@ -1,0 +1,175 @@
+"""Compiled code and its weights, loaded and ready to call from any thread."""
+
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from relaxkit import cpu
+from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import native, recipes, tensors, threads
+from relaxkit.runtime.archive import Archive
+from relaxkit.runtime.inputs import Binder
+from relaxkit.runtime.signature import format_shape, numpy_dtype, specs_from_json
+from relaxkit.tvm_import import import_tvm
+
+# A Relax function that returns nothing. A VM holds its last result, and so a call's memory, until then.
+FORGET = "relaxkit_forget"
+_NAIVE_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
+_SHAPES_POOLED = 8  # TVM's pool keeps a set of blocks for every shape it has seen, until it is cleared.
+
+_clear_stock_pools = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
+
+
+def obstacle(description: Mapping[str, Any]) -> str | None:
+    """Why this machine's CPU cannot run a program, if it cannot."""
+    if description["architecture"] != cpu.architecture():
+        return f"it was compiled for {description['architecture']}, and this CPU is {cpu.architecture()}"
+    if missing := cpu.missing_features(description["features"]):
+        return f"it was compiled for a CPU with {', '.join(missing)}, which this one lacks"
+    return None
+
+
+def cuda_is_usable() -> bool:
+    import_tvm()
+    import tvm
+
+    return tvm.runtime.enabled("cuda") and tvm.cuda().exist
+
+
+def _cuda_device() -> Any:
+    if not cuda_is_usable():
+        raise RelaxkitError(
+            "this model was compiled for CUDA, and no GPU is usable: "
+            "it needs an NVIDIA driver (libcuda.so.1), libcudart and a device"
+        )
+    return tvm_ffi.device("cuda", 0)
+
+
+def _call_directly(_threads: int, _cores: int, forget: Any, function: Any, *arguments: Any) -> Any:
+    result = function(*arguments)
+    forget()
+    return result
+
+
+def _flatten(value: Any) -> Iterator[Any]:
+    if isinstance(value, tvm_ffi.Array):
+        for item in value:
+            yield from _flatten(item)
+    else:
+        yield value
+
+
+def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterable[Any]) -> str:
+    message = str(error).strip() or type(error).__name__
+    # TVM's own shape checks put the compared values and a printed signature before the cause.
+    message = re.sub(r"(?s)^.*?ErrorContext\(.*annotation=(.*)\) +", r"a value does not fit \1: ", message)
+    shapes = [
+        f"{name} {format_shape(argument.shape)}"
+        for name, argument in zip(names, arguments, strict=True)
+        if isinstance(argument, tvm_ffi.Tensor)
+    ]
+    listed = ", ".join(shapes[:8] + ["..."] * (len(shapes) > 8))
+    return f"{message} (inputs: {listed})" if shapes else message
+
+
+class Program:
+    """One compilation of a model. Concurrent calls each get a VM; they share the code and weights."""
+
+    def __init__(
+        self, archive: Archive, thread_count: int, jit: Any = None, siblings: Iterable["Program"] = ()
+    ) -> None:
+        """`jit` is the executable where it could not be linked. `siblings` lend the weights they have."""
+        description = archive.manifest["program"]
+        if reason := obstacle(description):
+            raise RelaxkitError(f"this model cannot run here: {reason}")
+        self.inputs = specs_from_json(description["inputs"])
+        self.outputs = specs_from_json(description["outputs"])
+        self.notes = description["notes"]
+        self.device = _cuda_device() if description["device"] == "cuda" else tensors.CPU
+
+        loaded = {name: tensor for sibling in siblings for name, tensor in sibling.weights.items()}
+        self.weights: dict[str, Any] = recipes.load_weights(archive, self.device, loaded)
+        self._weight_tuple = tvm_ffi.Array(
+            [
+                tensors.reinterpret(self.weights[w["name"]], w["shape"], w["dtype"])
+                for w in description["weights"]
+            ]
+        )
+
+        support = native.Support.get(archive.read("support")) if "support" in archive else None
+        self._executable = jit if jit is not None else native.load_executable(archive.read("code"), support)
+        on_cpu = self.device == tensors.CPU
+        self._call = support.run if support else threads.run_on_stock_pool if on_cpu else _call_directly
+        self._pooled_shapes: set[Any] | None = None if support else set()
+        self._threads, self._cores = thread_count, threads.available_cores()
+        # An output that the run allocated for it alone is handed over as it is.
+        self._fresh = description["fresh"]
+        self._all_plain = on_cpu and all(self._fresh)
+        self._all_plain &= all(spec.dtype and numpy_dtype(spec.dtype).isbuiltin == 1 for spec in self.outputs)
+        self._idle = [self._new_caller()]
+        weakref.finalize(self, support.trim if support else _clear_stock_pools).atexit = False
+
+    def new_vm(self) -> Any:
+        """A VM module for this code. Its `main` takes the inputs, then the tuple of weights."""
+        vm = self._executable["vm_load_executable"]()
+        allocator = _NAIVE_ALLOCATOR if self._pooled_shapes is None else _POOLED_ALLOCATOR
+        devices = [self.device] if self.device == tensors.CPU else [self.device, tensors.CPU]
+        vm["vm_initialization"](
+            *(n for d in devices for n in (int(d.dlpack_device_type()), d.index, allocator))
+        )
+        return vm
+
+    def _new_caller(self) -> tuple[Binder, Any, Any]:
+        try:
+            with native.lock:  # An unlinked executable is compiled by its first VM.
+                vm = self.new_vm()
+        except RuntimeError as error:
+            raise RelaxkitError(f"the compiled model could not be started: {error}") from error
+        return Binder(self.inputs, self.device), vm[FORGET], vm["main"]
+
+    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Check the inputs and return the outputs, which share memory with nothing else."""
+        try:
+            caller = self._idle.pop()
+        except IndexError:
+            caller = self._new_caller()
+        binder, forget, main = caller
+        try:
+            arguments = binder.bind(inputs)
+            if self._pooled_shapes is not None:
+                self._bound_stock_pool(self._pooled_shapes, arguments)
+            try:
+                result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
+            except Exception as error:
+                names = (spec.name for spec in self.inputs)
+                raise RelaxkitError(_describe_failure(error, names, arguments)) from error
+            if not self._all_plain:
+                outputs = list(map(self._to_numpy, _flatten(result), self._fresh))
+            elif isinstance(result, tvm_ffi.Tensor):
+                outputs = [np.from_dlpack(result)]
+            else:
+                outputs = list(map(np.from_dlpack, _flatten(result)))
+        except RelaxkitError:
+            self._idle.append(caller)
+            raise
+        # After an interrupt the VM may still be running, so it is not put back.
+        self._idle.append(caller)
+        return outputs
+
+    @staticmethod
+    def _to_numpy(value: Any, fresh: bool) -> np.ndarray:
+        if not isinstance(value, tvm_ffi.Tensor):
+            return np.array(value, np.int64 if isinstance(value, tvm_ffi.Shape) else None)
+        array = tensors.to_numpy(value)
+        return array if fresh or value.device != tensors.CPU else array.copy()
+
+    @staticmethod
+    def _bound_stock_pool(seen: set[Any], arguments: list[Any]) -> None:
+        seen.add(tuple(getattr(argument, "shape", argument) for argument in arguments))
+        if len(seen) > _SHAPES_POOLED:
+            seen.clear()
+            _clear_stock_pools()

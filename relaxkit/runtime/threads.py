@@ -1,0 +1,92 @@
+"""How many threads a model may use."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import native
+
+MAX_THREADS = 1024
+
+
+def allowed_cpus() -> list[int]:
+    """The CPUs in the affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU quota of this process's cgroup and of each one above it, in cores."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for group in (Path(name), *Path(name).parents):
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group.relative_to("/")
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / file) for file in files).split()
+            if len(numbers) == 2 and all(map(str.isdigit, numbers)):
+                yield int(numbers[0]) / int(numbers[1])
+
+
+def available_cores(root: Path = Path("/")) -> int:
+    """How many threads can run at once. A quota is rounded down: spinning beyond it stalls the process."""
+    return max(1, math.floor(min([len(allowed_cpus()), *_quotas(root)])))
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One thread for each physical core: two hyper-threads share one set of vector units."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {_read(root / topology.format(cpu)) or cpu for cpu in allowed_cpus()}
+    return min(len(cores), available_cores(root))
+
+
+def check_threads(threads: Any) -> int | None:
+    """The `threads` option, validated."""
+    if threads is None:
+        return None
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise RelaxkitError(f"threads must be None or an integer from 1 to {MAX_THREADS}, got {threads!r}")
+    return int(threads)
+
+
+_stock_pools: dict[tuple[int, int], ThreadPoolExecutor] = {}
+
+
+def _configure_stock_pool(threads: int) -> None:
+    import tvm
+
+    share_all_cores = -3
+    cpus = [str(cpu) for cpu in allowed_cpus()]
+    # Sizes the pool. With fewer than two entries TVM takes a shortcut that drops kernels' errors.
+    cpus = (cpus * (threads + 1))[: max(threads, len(cpus), 2)]
+    tvm.get_global_func("runtime.config_threadpool")(share_all_cores, threads, cpus)
+
+
+def run_on_stock_pool(
+    threads: int, _cores: int, forget: Callable, function: Callable, *arguments: Any
+) -> Any:
+    """Stands in for pool.c without a C compiler.
+
+    TVM's pool belongs to the calling thread and pins it, so one thread of ours makes every call.
+    """
+    with native.lock:
+        key = (os.getpid(), threads)
+        if key not in _stock_pools:
+            _stock_pools[key] = ThreadPoolExecutor(1, "relaxkit", _configure_stock_pool, (threads,))
+    result = _stock_pools[key].submit(function, *arguments).result()
+    forget()
+    return result
