@@ -3,7 +3,10 @@
 import tvm
 from tvm import relax
 
+from relaxkit.passes.control_flow.assertions import LowerAssertions
+
 
 def NormalizeControlFlow() -> tvm.transform.Pass:
     """Put pure code into DataflowBlocks, where it can be fused."""
-    return tvm.transform.Sequential([relax.transform.ConvertToDataflow(1)], name="NormalizeControlFlow")
+    steps = [relax.transform.ConvertToDataflow(1), LowerAssertions()]
+    return tvm.transform.Sequential(steps, name="NormalizeControlFlow")

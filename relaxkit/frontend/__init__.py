@@ -1,0 +1,29 @@
+"""ONNX to Relax. Reading a model and its signature does not import TVM's compiler."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from relaxkit.frontend.errors import BROADCAST_HINT, NeedsSpecializing
+from relaxkit.frontend.model import OnnxModel, Source, TensorInfo, read_model
+
+if TYPE_CHECKING:
+    import tvm
+
+__all__ = ["BROADCAST_HINT", "NeedsSpecializing", "OnnxModel", "TensorInfo", "from_onnx", "read_model"]
+
+
+def from_onnx(
+    source: Source,
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    values: Mapping[str, Any] | None = None,
+) -> "tvm.IRModule":
+    """Import an ONNX file or ModelProto, keeping its symbolic dimensions.
+
+    `main` takes the graph's inputs in order, less those that have an initializer or are in `values`. It
+    returns the only output, or a tuple of the outputs. Weights are embedded as constants.
+
+    `shapes` fixes the shapes of inputs, and `values` turns inputs into constants. Where a model needs
+    either, as for axes that arrive as an input, the error names the inputs.
+    """
+    return read_model(source).to_relax(shapes=shapes, values=values)

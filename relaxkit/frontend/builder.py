@@ -1,0 +1,308 @@
+"""Values, and the builder that converters emit Relax into."""
+
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax, te, tirx
+
+from relaxkit import tvm_private
+from relaxkit.frontend import symbols as sym
+from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
+from relaxkit.frontend.symbols import Condition, Dim, Symbols
+from relaxkit.frontend.tensors import MAX_RANK
+
+# Tensors of up to this many elements are folded at import; larger ones are left to the pipeline.
+FOLD_LIMIT = 4096
+
+NATIVE = {"bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
+# Narrow types are computed in a wider one, and rounded where the model casts or returns them. Sums in
+# float16 would lose most of their digits, and the fusions need only one type of float.
+WIDENED = {"float16": "float32", "bfloat16": "float32"}
+# Weights may also have these types.
+WIDENED_WEIGHTS = {
+    **{f"int{bits}": "int8" for bits in (2, 4)},
+    **{f"uint{bits}": "uint8" for bits in (2, 4)},
+    **{f"float8_{kind}": "float32" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
+    "float4_e2m1fn": "float32",
+}
+
+
+def storage_type(declared: str) -> str:
+    if declared not in NATIVE and declared not in WIDENED:
+        raise Unsupported(f"the type {declared} is not supported")
+    return WIDENED.get(declared, declared)
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor of the ONNX graph.
+
+    `array` holds its contents where they are known at import. It has dtype object if some elements are
+    symbolic, as in the result of Shape. `declared` is its ONNX type, where that is narrower than `dtype`.
+    `sources` names the model inputs whose values it depends on.
+    """
+
+    shape: tuple[Dim, ...]
+    dtype: str
+    array: np.ndarray | None = None
+    stored: relax.Expr | None = None
+    declared: str | None = None
+    sources: frozenset[str] = frozenset()
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def onnx_dtype(self) -> str:
+        return self.declared or self.dtype
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
+    def is_constant(self) -> bool:
+        return self.array is not None and self.array.dtype != object
+
+    @property
+    def small(self) -> np.ndarray | None:
+        """The contents, if they are known and few enough to fold."""
+        return self.array if self.array is not None and self.array.size <= FOLD_LIMIT else None
+
+    @property
+    def expr(self) -> relax.Expr:
+        return current().materialize(self)
+
+    def constant(self, what: str) -> np.ndarray:
+        """The contents, which a converter cannot do without."""
+        if self.array is None or not self.is_constant:
+            raise NotConstant(what, self.sources)
+        return self.array
+
+    def axis(self, axis: int, extra: int = 0) -> int:
+        """An axis counted from the front, of a tensor with `extra` more dimensions than this one."""
+        rank = self.rank + extra
+        expect(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+
+def constant(data: Any, dtype: str | None = None) -> Value:
+    array = np.asarray(data, dtype)
+    name = array.dtype.name
+    wide = WIDENED_WEIGHTS.get(name) or storage_type(name)
+    if name in WIDENED_WEIGHTS or array.size <= FOLD_LIMIT:
+        array = array.astype(wide, copy=False)
+    return Value(array.shape, wide, array, declared=name if name != wide else None)
+
+
+def known(items: Any, dtype: str) -> Value:
+    """A value from an array or list whose elements may be symbolic."""
+    symbols = current().symbols
+    if isinstance(items, np.ndarray) and items.dtype != object:
+        return constant(items, dtype)
+    flat = [symbols.simplify(item) for item in (items.flat if isinstance(items, np.ndarray) else items)]
+    shape = items.shape if isinstance(items, np.ndarray) else (len(flat),)
+    if not any(map(sym.is_symbolic, flat)):
+        return constant(np.array(flat, None if flat else dtype).astype(dtype).reshape(shape))
+    array = np.fromiter(flat, object, len(flat)).reshape(shape)
+    return Value(shape, dtype, array, sources=symbols.sources_of(flat))
+
+
+def scalar(item: Any, dtype: str = "int64") -> Value:
+    return known(np.fromiter([item], object, 1).reshape(()), dtype)
+
+
+def shape_expr(dims: Sequence[Dim]) -> relax.ShapeExpr:
+    return relax.ShapeExpr([sym.prim(dim) for dim in dims])
+
+
+def type_of(value: Value) -> relax.TensorType:
+    return relax.TensorType(shape_expr(value.shape), value.dtype)
+
+
+class Restart(Exception):
+    """Something was learnt about the inputs' dimensions."""
+
+
+@dataclass
+class Scope:
+    """The body of a function, a branch or a loop. `bindings` is filled when it ends."""
+
+    bindings: list[relax.Binding] = field(default_factory=list)
+    first_checks: list[relax.Expr] = field(default_factory=list)
+    required: dict[int, Condition] = field(default_factory=dict)
+    materialized: dict[Value, relax.Expr] = field(default_factory=dict)
+
+    def returning(self, result: relax.Expr) -> relax.SeqExpr:
+        return relax.SeqExpr([relax.BindingBlock(self.bindings)], result)
+
+
+_current: contextvars.ContextVar["Builder"] = contextvars.ContextVar("builder")
+
+
+def current() -> "Builder":
+    return _current.get()
+
+
+class Builder:
+    """Emits the Relax for one attempt at importing a model."""
+
+    def __init__(self, symbols: Symbols, eager_restart: bool) -> None:
+        self.blocks = relax.BlockBuilder()
+        self.symbols = symbols
+        self.node_name = "input"
+        self.node_label = "the model"
+        self._eager_restart = eager_restart
+        self._scopes: list[Scope] = []
+
+    @contextlib.contextmanager
+    def scope(self, params: Sequence[relax.Var] = ()) -> Iterator[Scope]:
+        token = _current.set(self)
+        self._scopes.append(scope := Scope())
+        self.blocks.begin_scope(list(params) or None)
+        tvm_private.begin_block(self.blocks)
+        try:
+            yield scope
+        finally:
+            body = tvm_private.end_block(self.blocks)
+            tvm_private.begin_block(self.blocks)
+            for check in scope.first_checks:
+                self.blocks.emit(check, "check")
+            scope.bindings = tvm_private.end_block(self.blocks) + body
+            self.blocks.end_scope()
+            self._scopes.pop()
+            _current.reset(token)
+
+    def bind(self, expr: relax.Expr) -> relax.Var:
+        return self.blocks.emit(expr, self.node_name)
+
+    def wrap(self, expr: relax.Expr, sources: frozenset[str] = frozenset()) -> Value:
+        """The value of an expression whose shape is known."""
+        if not isinstance(expr, relax.Var):
+            expr = self.bind(expr)
+        ty = expr.ty
+        if not isinstance(ty.shape, relax.ShapeExpr):
+            raise Unsupported("the shape of the result cannot be inferred")
+        shape = tuple(map(sym.plain, ty.shape.values))
+        check_size(shape)
+        return Value(shape, str(ty.dtype), stored=expr, sources=sources)
+
+    def materialize(self, value: Value) -> relax.Expr:
+        if value.stored is None and value.is_constant:
+            value.stored = relax.const(tvm.runtime.tensor(value.array))
+        if value.stored is not None and str(value.stored.ty.dtype) == value.dtype:
+            return value.stored
+        for scope in self._scopes:
+            if value in scope.materialized:
+                return scope.materialized[value]
+        if value.stored is None:
+            expr = self._from_symbols(value)
+        else:
+            expr = self.bind(relax.op.astype(value.stored, value.dtype))
+        self._scopes[-1].materialized[value] = expr
+        return expr
+
+    def _from_symbols(self, value: Value) -> relax.Expr:
+        assert value.array is not None
+        if value.dtype.startswith("int"):
+            flat = self.bind(relax.op.shape_to_tensor(shape_expr(list(value.array.flat))))
+            flat = flat if value.dtype == "int64" else self.bind(relax.op.astype(flat, value.dtype))
+        else:
+            items = [sym.prim(item, value.dtype) for item in value.array.flat]
+            flat = self.bind(self.blocks.call_te(_listed, items, primfunc_name_hint="from_shape"))
+        return flat if value.rank == 1 else self.bind(relax.op.reshape(flat, shape_expr(value.shape)))
+
+    def require(self, condition: Condition, need: str) -> None:
+        """Make sure of a condition, now if possible and otherwise at run time. `need` follows "needs"."""
+        if self.symbols.proves(condition):
+            return
+        if not sym.is_symbolic(condition) or self.symbols.proves(tirx.Not(condition)):
+            raise Invalid(f"needs {need.removesuffix(BROADCAST_HINT).rstrip()}")
+        self.check(condition, f"{self.node_label} needs {need}")
+
+    def check(self, condition: Condition, message: str) -> None:
+        key = tvm_ffi.structural_hash(condition)
+        if any(sym.identical(scope.required.get(key, 0), condition) for scope in self._scopes):
+            return
+        self._scopes[-1].required[key] = condition
+        check = relax.op.assert_op(condition, format=message.replace("\0", ""))
+        # A check has a side effect, so where it stands it cuts the DataflowBlock in two.
+        if self.symbols.in_signature(condition):
+            self._scopes[-1].first_checks.append(check)
+        else:
+            self.blocks.emit(check, "check")
+
+    def unify(self, a: Dim, b: Dim, what: str, broadcasting: bool = False) -> Dim:
+        """Require two dimensions to be equal, and return the simpler."""
+        if sym.identical(a, b):
+            return a
+        if not self.symbols.same(a, b):
+            need = f"{sym.show(a)} == {sym.show(b)} for {what}" + f" {BROADCAST_HINT}" * broadcasting
+            self.require(sym.equals(a, b), need)
+            if len(self._scopes) == 1:
+                lessons = len(self.symbols.lessons)
+                self.symbols.learn(a, b, f"{self.node_label} needs {need}")
+                if self._eager_restart and len(self.symbols.lessons) > lessons:
+                    raise Restart
+        return self.symbols.simpler(a, b)
+
+    def static(self, dim: Dim, what: str) -> int:
+        if sym.is_symbolic(dim):
+            raise NotConstant(what, self.symbols.sources_of([dim]))
+        return dim
+
+    def new_dims(self, count: int, sources: frozenset[str], largest: int = sym.MAX_SIZE) -> list[Dim]:
+        return [self.symbols.new(f"{self.node_name}_{i}", sources, largest) for i in range(count)]
+
+    def read_dims(self, vector: Value, largest: int = sym.MAX_SIZE) -> list[Dim]:
+        """New variables for the elements of an int64 vector, which lie between 0 and `largest`."""
+        dims = self.new_dims(vector.shape[0], vector.sources, largest)
+        ty = relax.ShapeType(ndim=len(dims))
+        shape = self.bind(relax.call_pure_packed("vm.builtin.tensor_to_shape", vector.expr, ty_args=ty))
+        self.blocks.match_cast(shape, relax.ShapeType(dims), self.node_name)
+        return dims
+
+    def private_function(
+        self, name: str, inputs: Sequence[Value], body: Callable[..., Sequence[Value]], attrs: dict[str, Any]
+    ) -> relax.Expr:
+        """Call a new function that computes `body(*inputs)`, so that a pass can treat it as one operator."""
+        shapes = [
+            [self.new_dims(1, frozenset())[0] if sym.is_symbolic(dim) else dim for dim in value.shape]
+            for value in inputs
+        ]
+        params = [
+            relax.Var(f"x{i}", relax.TensorType(shape_expr(shape), value.dtype))
+            for i, (shape, value) in enumerate(zip(shapes, inputs, strict=True))
+        ]
+        outer, self.node_name = self.node_name, name
+        with self.scope(params) as scope:
+            results = [value.expr for value in body(*map(self.wrap, params))]
+            result = results[0] if len(results) == 1 else self.bind(relax.Tuple(results))
+        self.node_name = outer
+        function = relax.Function(params, scope.returning(result), result.ty).with_attrs(attrs)
+        return self.bind(self.blocks.add_func(function, name)(*(value.expr for value in inputs)))
+
+
+def check_size(shape: Sequence[Dim]) -> None:
+    sizes = [dim for dim in shape if not sym.is_symbolic(dim)]
+    expect(min(sizes, default=0) >= 0, f"a tensor cannot have the shape {sizes}")
+    if len(shape) > MAX_RANK or math.prod(filter(None, sizes)) > sym.MAX_SIZE:
+        raise Unsupported(f"a tensor of shape {sym.show(shape)} is too large")
+
+
+def _listed(items: Sequence[Any]) -> te.Tensor:
+    def element(index: Any) -> Any:
+        result = items[-1]
+        for position, item in enumerate(items[:-1]):
+            result = tirx.Select(index == position, item, result)
+        return result
+
+    return te.compute((len(items),), element, name="from_shape")

@@ -1,0 +1,274 @@
+"""Quantized operators, spelt so that the integer fusions can find the 8-bit operands and their scales."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from relaxkit.frontend import ops
+from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.converters.convolution import Ints, conv
+from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
+from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.tensors import dtype_name
+
+_RANGES = {
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (2, 4, 8, 16)},
+}
+
+
+def _is_single(value: Value) -> bool:
+    return all(map(ops.is_one, value.shape))
+
+
+def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point for the tensor, each channel or each block, shaped to broadcast against `x`."""
+    if _is_single(parameter):
+        return ops.view(parameter, ())
+    axis, what = x.axis(axis), "the scale and zero point"
+    size = x.shape[axis]
+    if not block_size:
+        return ops.view(ops.conform(parameter, [size], what), ops.replaced([1] * x.rank, axis, size))
+    expect(block_size > 0, "block_size must be positive")
+    blocks = current().symbols.simplify((size + block_size - 1) // block_size)
+    parameter = ops.unsqueeze(ops.conform(parameter, ops.replaced(x.shape, axis, blocks), what), axis + 1)
+    repeated = ops.broadcast_to(parameter, ops.replaced(x.shape, axis, blocks, block_size))
+    return ops.window(ops.reshape(repeated, ops.replaced(x.shape, axis, blocks * block_size)), axis, 0, size)
+
+
+def _relax_parameters(x: Value, scale: Value, zero: Value, axis: int) -> tuple[Value, Value, int]:
+    if _is_single(scale) and _is_single(zero):
+        return ops.view(scale, ()), ops.view(zero, ()), 0
+    channels = [x.shape[x.axis(axis)]]
+    return ops.conform(scale, channels, "the scale"), ops.broadcast_to(zero, channels), x.axis(axis)
+
+
+def _saturated(x: Value, dtype: str) -> Value:
+    low, high = _RANGES[dtype]
+    stored = dtype if dtype[-1] in "86" else f"{dtype[:-1]}8"
+    return ops.cast(ops.minimum(ops.maximum(x, low), high), stored)
+
+
+@converter("QuantizeLinear")
+@converter("QuantizeLinear", domain=MICROSOFT)
+def quantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = zero.onnx_dtype if zero is not None else dtype_name(output_dtype) if output_dtype else "uint8"
+    choice("the quantized type", dtype, list(_RANGES))
+    choice("precision", precision, [0, 1])
+    x, scale = ops.cast(x, "float32"), ops.cast(scale, "float32")
+    if dtype in ("int8", "uint8") and not block_size and x.rank:
+        parameters = _relax_parameters(x, scale, constant(0, dtype) if zero is None else zero, axis)
+        return ops.apply(relax.op.quantize, x, *parameters, dtype)
+    y = ops.elementwise("round", ops.divide(x, _spread(scale, x, axis, block_size)))
+    y = y if zero is None else ops.add(y, ops.cast(_spread(zero, x, axis, block_size), "float32"))
+    result = _saturated(y, dtype)
+    result.declared = dtype
+    return result
+
+
+@converter("DequantizeLinear")
+@converter("DequantizeLinear", domain=MICROSOFT)
+def dequantize(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = dtype_name(output_dtype) if output_dtype else scale.onnx_dtype
+    if x.dtype in ("int8", "uint8") and not block_size and x.rank:
+        parameters = _relax_parameters(x, scale, constant(0, x.dtype) if zero is None else zero, axis)
+        return ops.declare(ops.apply(relax.op.dequantize, x, *parameters, "float32"), dtype)
+    if zero is not None:
+        wide = "float32" if x.is_float else "int32"
+        x = ops.subtract(ops.cast(x, wide), ops.cast(_spread(zero, x, axis, block_size), wide))
+    return ops.declare(ops.multiply(ops.cast(x, "float32"), _spread(scale, x, axis, block_size)), dtype)
+
+
+def _as_one_operator(fusion: str, inputs: list[Value], body: Any, **attributes: Any) -> list[Value]:
+    builder = current()
+    result = builder.private_function(fusion, inputs, body, {"relaxkit.fusion": fusion, **attributes})
+    is_tuple = isinstance(result.ty, relax.TupleType)
+    fields = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
+    return [builder.wrap(field, frozenset().union(*(x.sources for x in inputs))) for field in fields]
+
+
+@converter("DynamicQuantizeLinear")
+def dynamic_quantize(x: Value) -> list[Value]:
+    def body(x: Value) -> list[Value]:
+        low, high = ops.minimum(ops.apply(relax.op.min, x), 0), ops.maximum(ops.apply(relax.op.max, x), 0)
+        scale = ops.where(ops.equal(high, low), 1, ops.divide(ops.subtract(high, low), 255))
+        zero = _saturated(ops.elementwise("round", ops.subtract(0, ops.divide(low, scale))), "uint8")
+        return [quantize(x, scale, zero), scale, zero]
+
+    y, scale, zero = _as_one_operator("dynamic_quantize", [x], body)
+    return [ops.view(y, x.shape), scale, zero]
+
+
+def _centered(x: Value, zero: Value | None, axis: int) -> Value:
+    """x - zero in int32. The zero point is one number, a vector along `axis`, or shaped to broadcast."""
+    if x.is_float:
+        raise Unsupported("8-bit floats are not supported")
+    wide = ops.apply(relax.op.astype, x, "int32")
+    zero = constant(0, x.dtype) if zero is None else _along(zero, x, axis)
+    return ops.subtract(
+        wide, ops.apply(relax.op.astype, ops.broadcastable(zero, x.shape, "the zero point"), "int32")
+    )
+
+
+def _along(parameter: Value, x: Value, axis: int) -> Value:
+    """A vector is laid along `axis`, without leading dimensions of 1."""
+    if _is_single(parameter):
+        return ops.view(parameter, ())
+    return (
+        ops.view(parameter, [*parameter.shape, *[1] * (x.rank - 1 - x.axis(axis))])
+        if parameter.rank == 1
+        else parameter
+    )
+
+
+@converter("MatMulInteger")
+def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return ops.matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
+
+
+def _requantized(total: Value, factor: Value, y_scale: Value, y_zero: Value) -> Value:
+    return quantize(
+        ops.multiply(ops.cast(total, "float32"), ops.divide(factor, y_scale)), constant(1, "float32"), y_zero
+    )
+
+
+@converter("QLinearMatMul")
+def qlinear_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    factor = ops.multiply(_along(a_scale, a, -2), _along(b_scale, b, -1))
+    return _requantized(
+        matmul_integer(a, b, a_zero, b_zero), factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ())
+    )
+
+
+@converter("ConvInteger")
+def conv_integer(
+    x: Value,
+    weight: Value,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    x, weight = _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)
+    return conv(
+        x,
+        weight,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+@converter("QLinearConv", like=conv_integer)
+def qlinear_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    **geometry: Any,
+) -> Value:
+    total = conv_integer(x, weight, x_zero, weight_zero, **geometry)
+    total = total if bias is None else ops.add(total, ops.per_channel(bias, total, "the bias"))
+    factor = ops.multiply(ops.reshape(x_scale, ()), _along(weight_scale, total, 1))
+    return _requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+
+
+def _unpacked(packed: Value, bits: int) -> Value:
+    """Bytes to floats, the low bits first, along the last axis."""
+    if bits < 8:
+        shifted = ops.elementwise(
+            "right_shift", ops.unsqueeze(packed, -1), constant(np.arange(0, 8, bits), "uint8")
+        )
+        fields = ops.elementwise("bitwise_and", shifted, 2**bits - 1)
+        packed = ops.view(fields, [*packed.shape[:-1], packed.shape[-1] * 8 // bits])
+    return ops.cast(packed, "float32")
+
+
+# `accuracy_level` permits a lower precision; it does not ask for one.
+@converter("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    x: Value,
+    packed: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    group_index: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    choice("bits", bits, [2, 4, 8])
+    if group_index is not None:
+        raise Unsupported("g_idx is not supported")
+    expect(
+        min(K, N, block_size) > 0 and block_size % 8 == 0 and packed.dtype == "uint8",
+        "the weight is malformed",
+    )
+    blocks = -(-K // block_size)
+    packed, scales = (
+        ops.reshape(packed, [N, blocks, block_size * bits // 8]),
+        ops.reshape(scales, [N, blocks]),
+    )
+    if zeros is None:
+        zeros = ops.full([N, blocks], 2 ** (bits - 1), "float32")
+    elif zeros.is_float:
+        zeros = ops.reshape(zeros, [N, blocks])
+    else:
+        zeros = ops.window(_unpacked(ops.reshape(zeros, [N, -(-blocks * bits // 8)]), bits), 1, 0, blocks)
+
+    def body(packed: Value, scales: Value, zeros: Value) -> list[Value]:
+        weight = ops.multiply(
+            ops.subtract(_unpacked(packed, bits), ops.unsqueeze(zeros, -1)), ops.unsqueeze(scales, -1)
+        )
+        return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
+
+    inputs = [packed, scales, zeros]
+    (weight,) = (
+        _as_one_operator("unpack_4bit", inputs, body, block_size=block_size) if bits == 4 else body(*inputs)
+    )
+    y = ops.matmul(x, ops.transpose(weight, [1, 0]))
+    return y if bias is None else ops.add(y, bias)

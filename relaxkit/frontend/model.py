@@ -1,0 +1,142 @@
+"""An ONNX model that has been read, with its signature."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from relaxkit.errors import RelaxkitError
+from relaxkit.frontend import graphs, tensors
+from relaxkit.frontend.errors import Invalid, Unsupported, expect
+
+if TYPE_CHECKING:
+    import tvm
+
+Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+
+# What exporters write for a dimension that has no name; two of these need not be equal.
+_NO_NAME = ("", "?", "-1", "None")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the file declares it.
+
+    A dimension is a size, a name, or None. `shape` is None for an unknown rank, and `dtype` for an output
+    of undeclared type. An input that `has_default` is also an initializer, and need not be fed.
+    """
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+    has_default: bool = False
+
+
+class OnnxModel:
+    """A model that can be imported many times, for different inputs, with one copy of its weights.
+
+    `weights` maps the names of the graph's large initializers to the TVM tensors that the imported modules
+    embed. Importing fills it; the data of a name that is already there is not read from `proto`.
+    """
+
+    def __init__(
+        self, proto: onnx.ModelProto, path: Path | None = None, weights: Mapping[str, Any] | None = None
+    ) -> None:
+        expect(proto.HasField("graph") and proto.graph.output, "the model has no graph with outputs")
+        self.proto, self.path, self.weights = proto, path, dict(weights or {})
+        defaults = graphs.initializers(proto.graph)
+        # Before IR version 4, every initializer had to be listed as an input.
+        fed = [value for value in proto.graph.input if proto.ir_version >= 4 or value.name not in defaults]
+        self.inputs = tuple(_describe(value, value.name in defaults) for value in fed)
+        self.outputs = tuple(_describe(value, False) for value in proto.graph.output)
+        names = [info.name for info in self.inputs]
+        expect(len(set(names)) == len(names) and all(names), "the model's inputs need distinct names")
+        for info in self.inputs:
+            expect(info.dtype, f"input {info.name!r} has no element type")
+
+    def external_files(self) -> list[Path]:
+        """The files beside the model that hold its tensors."""
+        stored = (t for t in _tensors_in(self.proto) if t.data_location == onnx.TensorProto.EXTERNAL)
+        return sorted({tensors.external_file(t, self.path)[0] for t in stored if t.name not in self.weights})
+
+    def skeleton(self) -> onnx.ModelProto:
+        """A copy that lacks the data of `weights` and needs no other file."""
+        copy = onnx.ModelProto()
+        _copy_fields(self.proto, copy, "graph")
+        _copy_fields(self.proto.graph, copy.graph, "initializer")
+        for tensor in self.proto.graph.initializer:
+            bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            copy.graph.initializer.append(bare if tensor.name in self.weights else tensor)
+        for tensor in _tensors_in(copy):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.CopyFrom(
+                    onnx.numpy_helper.from_array(tensors.to_array(tensor, self.path), tensor.name)
+                )
+        return copy
+
+    def to_relax(
+        self,
+        *,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        values: Mapping[str, Any] | None = None,
+        overridden: Collection[str] = (),
+    ) -> "tvm.IRModule":
+        """Validate and import the model; see `from_onnx`. `overridden` inputs do not use their default."""
+        from relaxkit.frontend.importer import import_model
+
+        return import_model(self, shapes or {}, values or {}, overridden)
+
+
+def read_model(source: Source) -> OnnxModel:
+    """Read a file, its bytes or a ModelProto. External data is read only when the model is imported."""
+    if isinstance(source, onnx.ModelProto):
+        return OnnxModel(source)
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise RelaxkitError(f"expected the path of an ONNX file or a ModelProto, got {type(source).__name__}")
+    path = None if isinstance(source, bytes) else Path(source).absolute()
+    try:
+        proto = onnx.ModelProto.FromString(path.read_bytes() if path else source)
+    except OSError as error:
+        raise RelaxkitError(f"cannot read {path}: {error.strerror}") from None
+    except (DecodeError, ValueError) as error:
+        raise Invalid(f"{path or 'the data'} is not an ONNX model: {error}") from None
+    return OnnxModel(proto, path)
+
+
+def _describe(value: onnx.ValueInfoProto, has_default: bool) -> TensorInfo:
+    expect(isinstance(value.name, str), f"the name {value.name!r} is not UTF-8")
+    if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
+        raise Unsupported(f"{value.name!r} has a {kind}; a model's inputs and outputs must be tensors")
+    tensor = value.type.tensor_type
+    dtype = tensors.dtype_name(tensor.elem_type) if tensor.elem_type else None
+    shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    expect(
+        len(shape or ()) <= tensors.MAX_RANK, f"{value.name!r} has more than {tensors.MAX_RANK} dimensions"
+    )
+    return TensorInfo(value.name, dtype, shape, has_default)
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param in _NO_NAME else str(dim.dim_param)
+
+
+def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from proto.graph.initializer
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while nodes:
+        node = nodes.pop()
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for graph in graphs.subgraphs(node):
+            yield from graph.initializer
+            nodes += graph.node
+
+
+def _copy_fields(source: Message, target: Message, skipped: str) -> None:
+    fields = {field.name: value for field, value in source.ListFields() if field.name != skipped}
+    target.MergeFrom(type(source)(**fields))

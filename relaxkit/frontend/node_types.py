@@ -1,0 +1,109 @@
+"""What ONNX's schemas say about the types that go into and come out of a node."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx.defs import OpSchema
+from tvm import relax
+
+from relaxkit.frontend import symbols as sym
+from relaxkit.frontend import tensors
+from relaxkit.frontend.builder import WIDENED, Value, current
+from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.model import TensorInfo
+
+
+@functools.cache
+def _formals(schema: OpSchema) -> tuple[list[tuple[str, str, frozenset[str], bool]], list[str]]:
+    inputs = [(f.name, f.type_str, frozenset(f.types), f.is_homogeneous) for f in schema.inputs]
+    return inputs, [formal.type_str for formal in schema.outputs]
+
+
+@functools.cache
+def _spelling(dtype: str) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(tensors.element_type(dtype)).lower()})"
+
+
+def _nth(formals: Sequence[Any], index: int) -> Any:
+    """The last formal parameter may stand for any number."""
+    return formals[min(index, len(formals) - 1)]
+
+
+def check_inputs(schema: OpSchema, inputs: Sequence[Any]) -> None:
+    bound: dict[str, str] = {}
+    for index, value in enumerate(inputs):
+        if isinstance(value, Value):
+            name, variable, allowed, homogeneous = _nth(_formals(schema)[0], index)
+            dtype = value.onnx_dtype
+            expect(_spelling(dtype) in allowed, f"input {name} cannot have the type {dtype}")
+            if homogeneous:
+                first = bound.setdefault(variable, dtype)
+                expect(
+                    first == dtype, f"input {name} must have the type {first} like the others, not {dtype}"
+                )
+
+
+def declare_outputs(schema: OpSchema | None, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
+    """Carry narrow types, which converters do not see, from a node's inputs to its outputs."""
+    given = [(index, value) for index, value in enumerate(inputs) if isinstance(value, Value)]
+    if all(value.onnx_dtype == value.dtype for _, value in given):
+        return results
+    declared = list(results)
+    for position, result in enumerate(results):
+        if not isinstance(result, Value) or result.declared:
+            continue
+        models = [value for _, value in given if value.is_float and result.is_float]
+        if schema is not None:
+            formals, variables = _formals(schema)
+            models = [
+                value
+                for i, value in given
+                if _nth(formals, i)[1] == _nth(variables, position) and _nth(formals, i)[3]
+            ]
+        if models and models[0].dtype == result.dtype:
+            declared[position] = dataclasses.replace(result, declared=models[0].declared)
+    return declared
+
+
+def as_output(value: Any, info: TensorInfo) -> relax.Expr:
+    if not isinstance(value, Value):
+        raise Unsupported(f"output {info.name!r} is not a tensor")
+    dtype = info.dtype or value.onnx_dtype
+    expect(
+        WIDENED.get(dtype, dtype) == value.dtype,
+        f"output {info.name!r} is declared {dtype}, but is {value.onnx_dtype}",
+    )
+    return value.expr if dtype == value.dtype else current().bind(relax.op.astype(value.expr, dtype))
+
+
+def definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> onnx.FunctionProto:
+    """The function that ONNX defines a node to be, with the defaults of its attributes."""
+
+    def nearest(versions: list[int]) -> int:
+        return max((version for version in versions if version <= opset), default=min(versions))
+
+    if schema.has_context_dependent_function:
+        types = [_type_proto(value).SerializeToString() for value in inputs]
+        version = nearest(schema.context_dependent_function_opset_versions)
+        text = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    else:
+        text = schema.get_function_with_opset_version(nearest(schema.function_opset_versions))
+    function = onnx.FunctionProto.FromString(text)
+    if not function.node:
+        raise Unsupported("ONNX gives no definition for these attributes and input types")
+    function.attribute_proto.extend(
+        a.default_value for a in schema.attributes.values() if a.default_value.name
+    )
+    return function
+
+
+def _type_proto(value: Any) -> onnx.TypeProto:
+    if not isinstance(value, Value):
+        return onnx.TypeProto()
+    shape = [None if sym.is_symbolic(dim) else dim for dim in value.shape]
+    return onnx.helper.make_tensor_type_proto(tensors.element_type(value.onnx_dtype), shape)
