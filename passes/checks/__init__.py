@@ -1,8 +1,28 @@
 """Run-time checks of what a model's inputs can get wrong."""
 
 import tvm
+from tvm import relax
+from tvm.target import Target
+
+from relaxkit.passes.checks.insert import Inserter
 
 
 def InsertChecks() -> tvm.transform.Pass:
-    """The checks, in order."""
-    return tvm.transform.Sequential([], name="InsertChecks")
+    """Make a bad index, an integer division by zero and sizes that do not fit raise an error.
+
+    TVM's kernels would read outside their tensors or stop the process. Nothing is added where a
+    condition can be proved. Under a GPU target, integer tensors are copied to the host to be checked.
+    """
+
+    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        target = Target.current()
+        inserter = Inserter(mod, on_gpu=target is not None and "gpu" in target.keys)
+        for var, function in mod.functions_items():
+            if isinstance(function, relax.Function) and "Primitive" not in function.attrs:
+                inserter.builder_.update_func(var, inserter.safe(inserter.visit_expr(function)))
+        checked = inserter.builder_.get()
+        for name, function in inserter.host_functions.items():
+            checked[name] = function
+        return checked
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="InsertChecks")

@@ -3,18 +3,18 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
 from tvm import relax
 
 import relaxkit
 from relaxkit import weights
 from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import linking, lowering, recipes, relax_source
-from relaxkit.runtime.options import Options
+from relaxkit.runtime.options import Options, Variant
+from relaxkit.runtime.signature import TensorSpec
 from relaxkit.runtime.source import Source
 from relaxkit.target import required_features, resolve_target, target_architecture
 
@@ -33,20 +33,72 @@ class Build:
     jit: Any = None
 
 
-def _import(source: Source) -> tuple[tvm.IRModule, dict[str, Any]]:
-    if source.kind == "relax":
-        module = relax_source.put_together(source)
-        names, metadata = None, {}
-    else:
-        from relaxkit.runtime import onnx_source
+@dataclass
+class _Imported:
+    """`module` is None if the importer `needs` to know some inputs first."""
 
-        model = onnx_source.put_together(source)
-        module = relaxkit.from_onnx(model)
-        names, metadata = [output.name for output in model.graph.output], onnx_source.metadata(model)
+    module: Any
+    interface: dict[str, Any]
+    # The model's own names for main's parameters.
+    names: list[str]
+    needs: dict[str, Any] | None = None
+
+
+def _import_relax(source: Source) -> _Imported:
+    module = relax_source.put_together(source)
     inputs, outputs = lowering.signature_of(module)
-    if names and len(names) == len(outputs):
-        outputs = [dataclasses.replace(spec, name=name) for spec, name in zip(outputs, names, strict=True)]
-    return module, {"inputs": _to_json(inputs), "outputs": _to_json(outputs), "metadata": metadata}
+    interface: dict[str, Any] = {"inputs": _to_json(inputs), "optional": [], "outputs": _to_json(outputs)}
+    return _Imported(module, interface | {"metadata": {}, "broadcast_hint": None}, [s.name for s in inputs])
+
+
+def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
+    from relaxkit import frontend
+    from relaxkit.runtime import onnx_source
+
+    def specs(infos: Iterable[Any]) -> list[TensorSpec]:
+        return [TensorSpec(info.name, info.dtype, info.shape) for info in infos]
+
+    model = onnx_source.put_together(source)
+    outputs, module, needs = specs(model.outputs), None, None
+    try:
+        module = model.to_relax(**imports)
+        # What the file leaves unsaid about an output, the importer has worked out.
+        outputs = [
+            TensorSpec(
+                said.name, said.dtype or found.dtype, found.shape if said.shape is None else said.shape
+            )
+            for said, found in zip(outputs, lowering.signature_of(module)[1], strict=True)
+        ]
+    except frontend.NeedsSpecializing as error:
+        needs = {"values": sorted(error.values), "shapes": sorted(error.shapes), "reason": str(error)}
+    interface = {
+        "inputs": _to_json(specs(info for info in model.inputs if not info.has_default)),
+        "optional": _to_json(specs(info for info in model.inputs if info.has_default)),
+        "outputs": _to_json(outputs),
+        "metadata": onnx_source.metadata(model.proto),
+        "broadcast_hint": frontend.BROADCAST_HINT,
+    }
+    fed = [
+        info.name
+        for info in model.inputs
+        if not info.has_default or info.name in imports.get("overridden", ())
+    ]
+    return _Imported(
+        module, interface, [name for name in fed if name not in imports.get("values", ())], needs
+    )
+
+
+def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSpec], list[TensorSpec]]:
+    """The module to compile and its signature. Inputs get back the names that Relax could not spell."""
+    module, names = imported.module, imported.names
+    if variant.prepare:
+        spelt = {parameter.name: name for parameter, name in zip(module["main"].params, names, strict=True)}
+        module = variant.prepare(module.clone())
+        names = [spelt.get(parameter.name, parameter.name) for parameter in module["main"].params]
+    inputs, outputs = lowering.signature_of(module)
+    if len(set(names)) < len(names):
+        raise RelaxkitError(f"the inputs of main need distinct names, got {names}")
+    return module, [dataclasses.replace(s, name=name) for s, name in zip(inputs, names, strict=True)], outputs
 
 
 def _to_json(specs: Any) -> list[dict[str, Any]]:
@@ -58,8 +110,8 @@ def _link(executable: Any, on_cpu: bool) -> dict[str, Any]:
     return support | {"code": linking.link_executable(executable)}
 
 
-def build(source: Source, options: Options, prepare: Callable[[Any], Any] | None = None) -> Build:
-    """Compile a source, after `prepare` has changed its module."""
+def build(source: Source, options: Options, variant: Variant) -> Build:
+    """Compile a source. The manifest has no program if the importer needs to know some inputs first."""
     target = resolve_target(options.target)
     pipeline = relaxkit.get_pipeline(
         target, precision=options.precision, disable=options.disable, extra_passes=options.extra_passes
@@ -68,9 +120,13 @@ def build(source: Source, options: Options, prepare: Callable[[Any], Any] | None
     try:
         with weights.recording() as derivations:
             _log.info("importing the graph")
-            module, interface = _import(source)
-            module = prepare(module) if prepare else module
-            inputs, outputs = lowering.signature_of(module)
+            imported = (
+                _import_relax(source) if source.kind == "relax" else _import_onnx(source, variant.imports)
+            )
+            manifest = {"interface": imported.interface, "needs": imported.needs, "program": None}
+            if imported.needs:
+                return Build(manifest, {})
+            module, inputs, outputs = _prepared(imported, variant)
             _log.info("fusing and scheduling")
             with target:
                 lowered = pipeline(module.clone())
@@ -100,7 +156,7 @@ def build(source: Source, options: Options, prepare: Callable[[Any], Any] | None
     }
     origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
     sections = {recipes.section(name): ledger.contents[name] for name in [*names, *origins]}
-    result = Build({"interface": interface, "program": program}, sections)
+    result = Build(manifest | {"program": program}, sections)
     try:
         result.sections |= _link(executable, program["device"] == "cpu")
     except RelaxkitError as error:

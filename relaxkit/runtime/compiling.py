@@ -2,14 +2,13 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import cache, native, recipes
 from relaxkit.runtime.archive import Archive
-from relaxkit.runtime.options import Options
+from relaxkit.runtime.options import Options, Variant
 from relaxkit.runtime.program import Program, obstacle
 from relaxkit.runtime.source import Origin
 from relaxkit.tvm_import import import_tvm
@@ -21,14 +20,6 @@ _WORTH_COLLECTING = 8 << 20  # Bytes of weights.
 lock = native.ForkSafeLock()
 
 
-@dataclass(frozen=True)
-class Variant:
-    """A change to a source. `name` is JSON, and must differ between changes that give different code."""
-
-    name: Any
-    prepare: Callable[[Any], Any]
-
-
 class Compiled:
     """An archive with a program in it, which is loaded when first needed."""
 
@@ -37,9 +28,11 @@ class Compiled:
     ) -> None:
         self.archive, self._threads, self._jit = archive, threads, jit
         self.loaded: Program | None = None
+        # The inputs whose values or shapes must be known first, if there is no program.
+        self.needs: dict[str, Any] | None = archive.manifest["needs"]
         description = archive.manifest["program"]
         # Code for a GPU or for another CPU can be compiled and saved without being able to run.
-        if description["device"] == "cpu" and not obstacle(description):
+        if description and description["device"] == "cpu" and not obstacle(description):
             self.program(siblings)
 
     def program(self, siblings: Iterable[Program] = ()) -> Program:
@@ -57,7 +50,7 @@ def _build(
 
     _log.info("reading the model")
     source = origin.read()
-    built = build(source, options, variant.prepare if variant else None)
+    built = build(source, options, variant or Variant(None))
     manifest = {"versions": cache.VERSIONS, "options": options.to_json(), **built.manifest}
     manifest |= {"files": source.files, "extra_passes": len(options.extra_passes)}
     sections = built.sections
@@ -95,3 +88,12 @@ def obtain(
         gc.collect()
         native.release_freed_memory()
     return Compiled(archive, threads, jit, siblings)
+
+
+def require_same_passes(archive: Archive, options: Options, reason: str) -> None:
+    """Refuse to compile an archive's source without the passes that were part of its meaning."""
+    if archive.manifest["extra_passes"] != len(options.extra_passes):
+        raise RelaxkitError(
+            f"{archive.name} must be compiled again ({reason}), and does not hold the extra passes "
+            "it was built with: compile it from its source"
+        )

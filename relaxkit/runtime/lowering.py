@@ -129,6 +129,4 @@ def signature_of(module: tvm.IRModule) -> tuple[list[TensorSpec], list[TensorSpe
         raise RelaxkitError("the module has no Relax function named main")
     main = module["main"]
     inputs = [_spec(parameter.name, parameter.ty, "input") for parameter in main.params]
-    if len({spec.name for spec in inputs}) < len(inputs):
-        raise RelaxkitError(f"the inputs of main need distinct names, got {[spec.name for spec in inputs]}")
     return inputs, [_spec(f"output_{n}", ty, "output") for n, ty in enumerate(_leaf_types(main.ret_ty))]

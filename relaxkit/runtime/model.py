@@ -14,15 +14,15 @@ from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import archive as rkx
 from relaxkit.runtime import cache, compiling, recipes
 from relaxkit.runtime.archive import Archive
-from relaxkit.runtime.compiling import Compiled, Variant
-from relaxkit.runtime.options import Options
+from relaxkit.runtime.compiling import Compiled
+from relaxkit.runtime.options import Options, Variant
 from relaxkit.runtime.program import Program, obstacle
 from relaxkit.runtime.signature import TensorSpec, specs_from_json
 from relaxkit.runtime.source import Origin
 from relaxkit.runtime.threads import check_threads, default_threads
+from relaxkit.runtime.variants import Variants
 
 _log = logging.getLogger("relaxkit")
-_VARIANTS_KEPT = 16
 
 
 class Model:
@@ -31,11 +31,11 @@ class Model:
     def __init__(self, compiled: Compiled, options: Options, threads: int | None, use_cache: bool) -> None:
         self._compiled, self._options, self._use_cache = compiled, options, use_cache
         self._threads_asked, self._threads = threads, threads or default_threads()
-        self._variants: dict[Any, Program] = {}
+        self._variants = Variants(compiled, options, self._threads, use_cache)
         interface = compiled.archive.manifest["interface"]
         self._inputs = specs_from_json(interface["inputs"])
         self._outputs = specs_from_json(interface["outputs"])
-        self._optional_inputs = specs_from_json(interface.get("optional", ()))
+        self._optional_inputs = specs_from_json(interface["optional"])
         self._metadata = interface["metadata"]
 
     @property
@@ -60,32 +60,25 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order."""
-        return (self._compiled.loaded or self._compiled.program()).run(inputs)
+        if self._compiled.needs or (self._optional_inputs and self._overrides_a_default(inputs)):
+            return self._variants.run(inputs)
+        try:
+            return (self._compiled.loaded or self._compiled.program()).run(inputs)
+        except RelaxkitError as error:
+            if not self._variants.might_broadcast(error, inputs):
+                raise
+        return self._variants.run(inputs, every_shape=True)
+
+    def _overrides_a_default(self, inputs: Any) -> bool:
+        return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
 
     def _variant(self, name: Any, prepare: Callable[[Any], Any]) -> Program:
-        """This model's source compiled after `prepare` has changed its IRModule; see `Variant`.
-
-        For use inside relaxkit. Equal weights are shared with the model's other programs.
-        """
-        with compiling.lock:
-            program = self._variants.pop(name, None)
-            if program is None:
-                _require_same_passes(self._compiled.archive, self._options, "it needs another program")
-                origin = Origin.stored_in(self._compiled.archive)
-                siblings = [p for p in (self._compiled.loaded, *self._variants.values()) if p]
-                variant = Variant(name, prepare)
-                compiled = compiling.obtain(
-                    origin, self._options, self._threads, self._use_cache, variant, siblings
-                )
-                program = compiled.program(siblings)
-            self._variants[name] = program
-            if len(self._variants) > _VARIANTS_KEPT:
-                del self._variants[next(iter(self._variants))]
-            return program
+        """For use inside relaxkit: this model's source, compiled after `prepare` has changed its IRModule."""
+        return self._variants.program(Variant(name, prepare=prepare))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .rkx file. It appears whole or not at all."""
-        if reason := self._compiled.archive.manifest["program"].get("link_error"):
+        if reason := (self._compiled.archive.manifest["program"] or {}).get("link_error"):
             raise RelaxkitError(f"cannot save {path}: {reason}")
         try:
             destination = Path(os.path.realpath(path))
@@ -99,7 +92,7 @@ class Model:
 
     def _write(self, file: IO[bytes]) -> None:
         archive = self._compiled.archive
-        derived = set(map(recipes.section, archive.manifest["program"]["recipes"]))
+        derived = set(map(recipes.section, (archive.manifest["program"] or {}).get("recipes", ())))
         sections = ((name, archive.read(name)) for name in archive if name not in derived)
         rkx.write(file, archive.manifest | {"files": {}}, sections)
 
@@ -156,18 +149,12 @@ def _unpickle(content: bytes, threads: int | None, use_cache: bool) -> Model:
     return _open(cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache)
 
 
-def _require_same_passes(archive: Archive, options: Options, reason: str) -> None:
-    if archive.manifest["extra_passes"] != len(options.extra_passes):
-        raise RelaxkitError(
-            f"{archive.name} must be compiled again ({reason}), and does not hold the extra passes "
-            "it was built with: compile it from its source"
-        )
-
-
 def _reason_to_recompile(archive: Archive) -> str | None:
     for name, version in cache.VERSIONS.items():
         if (found := archive.manifest["versions"].get(name)) != version:
             return f"it was built with {name} {found}, and this is {version}"
+    if archive.manifest["needs"]:
+        return None
     return obstacle(archive.manifest["program"]) or (None if "code" in archive else "it holds no code")
 
 
@@ -178,8 +165,8 @@ def _open(archive: Archive, threads: int | None, use_cache: bool) -> Model:
         options = Options.from_json(archive.manifest["options"])
         if not (reason := _reason_to_recompile(archive)):
             return Model(Compiled(archive, count), options, threads, use_cache)
-        _require_same_passes(archive, options, reason)
-        if obstacle(program := archive.manifest["program"]):
+        compiling.require_same_passes(archive, options, reason)
+        if (program := archive.manifest["program"]) and obstacle(program):
             options = dataclasses.replace(options, target=None if program["device"] == "cpu" else "cuda")
         _log.info("compiling %s again: %s", archive.name, reason)
         compiled = compiling.obtain(Origin.stored_in(archive), options, count, use_cache)

@@ -1,22 +1,26 @@
 """ONNX models as sources."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
-from relaxkit.errors import RelaxkitError
+from relaxkit import frontend
+from relaxkit.frontend.builder import FOLD_LIMIT
+from relaxkit.frontend.tensors import external_file, to_array
+from relaxkit.runtime import tensors
 from relaxkit.runtime.recipes import WEIGHT_BYTES, digest
 from relaxkit.runtime.source import Source, file_digest
 
+# The key of an `external_data` entry whose value is a tensor's digest.
 _NAMED = "relaxkit.tensor"
 
 
 def _tensors_in(holder: Any) -> Iterator[onnx.TensorProto]:
-    """The tensors of a model, graph or function, at any depth."""
+    """The dense tensors of a model, graph or function, at any depth."""
     if isinstance(holder, onnx.ModelProto):
         for part in (holder.graph, *holder.functions):
             yield from _tensors_in(part)
@@ -30,64 +34,73 @@ def _tensors_in(holder: Any) -> Iterator[onnx.TensorProto]:
                 yield from _tensors_in(attribute.g)
 
 
-def _read(given: Path | bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A model of our own, and the digests of the files it came from."""
-    model = onnx.ModelProto()
-    if isinstance(given, onnx.ModelProto):
-        model.CopyFrom(given)
-        return model, {}
-    try:
-        model.ParseFromString(given if isinstance(given, bytes) else given.read_bytes())
-    except (OSError, DecodeError) as error:
-        raise RelaxkitError(f"cannot read the model as an ONNX model: {error}") from error
-    if isinstance(given, bytes):
-        return model, {}
-    names = {e.value for t in _tensors_in(model) for e in t.external_data if e.key == "location"}
-    onnx.load_external_data_for_model(model, str(given.parent))
-    return model, {name: file_digest(given.parent / name) for name in sorted(names)}
-
-
-def _use_raw_data(tensor: onnx.TensorProto) -> None:
-    """Weights are matched by their bytes, so one written as a list of floats is rewritten."""
-    if (
-        tensor.data_type == tensor.FLOAT
-        and 4 * len(tensor.float_data) >= WEIGHT_BYTES
-        and not tensor.raw_data
-    ):
-        tensor.raw_data = np.array(tensor.float_data, "<f4").tobytes()
-        tensor.ClearField("float_data")
+def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
+    """Weights are matched by their bytes, so a tensor in another file or written as a list is rewritten."""
+    listed = (
+        len(tensor.float_data) + len(tensor.int32_data) + len(tensor.int64_data) + len(tensor.double_data)
+    )
+    if tensor.data_location == tensor.EXTERNAL or listed * 4 >= WEIGHT_BYTES:
+        raw = onnx.numpy_helper.from_array(to_array(tensor, path), tensor.name)
+        data = raw.raw_data
+        if len(data) >= WEIGHT_BYTES:
+            raw.ClearField("raw_data")
+        tensor.CopyFrom(raw)
+        return data
+    return tensor.raw_data
 
 
 def take_apart(given: Path | bytes | onnx.ModelProto) -> Source:
-    model, files = _read(given)
-    tensors: dict[str, bytes] = {}
-    for tensor in _tensors_in(model):
-        _use_raw_data(tensor)
-        if len(data := tensor.raw_data) >= WEIGHT_BYTES:
-            tensors[name := digest(data)] = data
+    if isinstance(given, onnx.ModelProto):
+        given, original = onnx.ModelProto(), given
+        given.CopyFrom(original)
+    model = frontend.read_model(given)
+    files: dict[str, str] = {}
+    contents: dict[str, np.ndarray] = {}
+    for tensor in _tensors_in(model.proto):
+        if tensor.data_location == tensor.EXTERNAL:
+            file = external_file(tensor, model.path)[0]
+            location = [entry.value for entry in tensor.external_data if entry.key == "location"][-1]
+            files[location] = files.get(location) or file_digest(file)
+        if len(data := _raw_data(tensor, model.path)) >= WEIGHT_BYTES:
+            contents[name := digest(data)] = tensors.aligned_copy(data)
             tensor.ClearField("raw_data")
             tensor.external_data.add(key=_NAMED, value=name)
-    return Source("onnx", model.SerializeToString(deterministic=True), tensors, files)
+    return Source("onnx", model.proto.SerializeToString(deterministic=True), contents, files)
 
 
-def put_together(source: Source) -> onnx.ModelProto:
-    model = onnx.ModelProto.FromString(source.graph)
-    for tensor in _tensors_in(model):
-        last = tensor.external_data[-1] if tensor.external_data else None
-        if last is not None and last.key == _NAMED and last.value in source.tensors:
-            tensor.raw_data = source.tensors[last.value]
+def _stored_data(tensor: onnx.TensorProto, source: Source) -> np.ndarray | None:
+    last = tensor.external_data[-1] if tensor.external_data else None
+    return source.tensors.get(last.value) if last is not None and last.key == _NAMED else None
+
+
+def put_together(source: Source) -> frontend.OnnxModel:
+    proto = onnx.ModelProto.FromString(source.graph)
+    weights = {}
+    for tensor in proto.graph.initializer:  # Most of a model's bytes can be used where they lie.
+        data, count = _stored_data(tensor, source), math.prod(tensor.dims)
+        plain = tensor.data_type == tensor.FLOAT and count > FOLD_LIMIT and min(tensor.dims) > 0
+        if data is not None and plain and len(data) == 4 * count:
+            weights[tensor.name] = tensors.reinterpret(tensors.borrow(data), tensor.dims, "float32")
             del tensor.external_data[-1]
-    return model
+    for tensor in _tensors_in(proto):
+        if (data := _stored_data(tensor, source)) is not None:
+            tensor.raw_data = data.tobytes()
+            del tensor.external_data[-1]
+    return frontend.OnnxModel(proto, None, weights)
 
 
 def metadata(model: onnx.ModelProto) -> dict[str, Any]:
-    """What ONNX Runtime's `get_modelmeta` reports."""
+    """What ONNX Runtime's `get_modelmeta` reports. Protobuf gives text that is not UTF-8 as bytes."""
+
+    def text(value: str | bytes) -> str:
+        return value if isinstance(value, str) else value.decode(errors="replace")
+
     return {
-        "producer_name": model.producer_name,
-        "graph_name": model.graph.name,
-        "graph_description": model.graph.doc_string,
-        "domain": model.domain,
-        "description": model.doc_string,
+        "producer_name": text(model.producer_name),
+        "graph_name": text(model.graph.name),
+        "graph_description": text(model.graph.doc_string),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
         "version": model.model_version if model.HasField("model_version") else None,
-        "custom_metadata_map": {entry.key: entry.value for entry in model.metadata_props},
+        "custom_metadata_map": {text(entry.key): text(entry.value) for entry in model.metadata_props},
     }

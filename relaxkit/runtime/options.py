@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from relaxkit import extensions
@@ -24,6 +24,7 @@ class Options:
         cls, target: Any, precision: str, disable: Iterable[str], extra_passes: Iterable[Any]
     ) -> "Options":
         names = [disable] if isinstance(disable, str) else disable
+        extra_passes = [extra_passes] if callable(extra_passes) else extra_passes
         try:
             if hasattr(target, "export"):
                 target = json.loads(str(target))
@@ -54,3 +55,14 @@ class Options:
         now = tvm.transform.PassContext.current()
         changed = now.instruments or now.required_pass or now.disabled_pass or now.config
         return not changed and now.opt_level == tvm.transform.PassContext().opt_level
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A change to a source. `name` is hashable JSON, and differs between changes that give different code."""
+
+    name: Any
+    # Arguments for the ONNX importer.
+    imports: Mapping[str, Any] = field(default_factory=dict)
+    # Takes the imported IRModule, and returns the one to compile.
+    prepare: Callable[[Any], Any] | None = None

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
@@ -42,7 +41,7 @@ def put_together(source: Source) -> tvm.IRModule:
     def by_value(constant: GenericConst) -> GenericConst:
         if not isinstance(constant.value, tvm_ffi.Array) or list(constant.value)[:1] != [_NAMED]:
             return constant
-        data = tvm.runtime.tensor(np.frombuffer(source.tensors[constant.value[1]], np.uint8))
+        data = tensors.borrow(source.tensors[constant.value[1]])
         shape = [int(size) for size in constant.ty.shape.values]
         return GenericConst(tensors.reinterpret(data, shape, str(constant.ty.dtype.dtype)), constant.ty)
 

@@ -11,6 +11,7 @@ from typing import Any
 from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import recipes
 from relaxkit.runtime.archive import Archive, is_archive
+from relaxkit.runtime.tensors import aligned_copy
 from relaxkit.tvm_import import import_tvm
 
 
@@ -23,13 +24,13 @@ class Source:
     tensors: Mapping[str, Any]
     # The digest of each file that was read for it, by path from the model's folder.
     files: dict[str, str] = field(default_factory=dict)
-    # The ModelProto or IRModule, where it is already at hand.
+    # The IRModule, where it is already at hand.
     whole: Any = None
 
     @classmethod
     def stored_in(cls, archive: Archive) -> "Source":
         stored = archive.manifest["source"]
-        tensors = {name: archive.read(recipes.section(name)) for name in stored["tensors"]}
+        tensors = {name: aligned_copy(archive.read(recipes.section(name))) for name in stored["tensors"]}
         return cls(stored["kind"], archive.read("graph"), tensors)
 
     def to_json(self) -> dict[str, Any]:

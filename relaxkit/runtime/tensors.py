@@ -38,6 +38,12 @@ def aligned_bytes(size: int) -> np.ndarray:
     return memory[start : start + size]
 
 
+def aligned_copy(data: bytes) -> np.ndarray:
+    copy = aligned_bytes(len(data))
+    copy[:] = np.frombuffer(data, np.uint8)
+    return copy
+
+
 def reinterpret(tensor: Any, shape: Sequence[int], dtype: str) -> Any:
     """The bytes of `tensor` under another shape and dtype."""
     return _view(tensor, tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), 0)

@@ -1,0 +1,159 @@
+"""What each operator assumes about the values in its integer arguments."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from relaxkit import weights
+from relaxkit.passes.checks.shapes import shape_of
+from relaxkit.tir_kernels.dims import Dim, as_expr
+
+Expr = Any
+
+
+class Guards(Protocol):
+    """Each method returns the value that the operator must use, so that the check cannot be dropped."""
+
+    def emit(self, expr: Expr) -> Expr: ...
+
+    def size(self, tensor: Expr, axis: int) -> Dim: ...
+
+    def within(self, indices: Expr, sizes: list[Dim], from_end: bool = False) -> Expr: ...
+
+    def nonzero(self, divisor: Expr) -> Expr: ...
+
+
+def with_argument(call: relax.Call, position: int, argument: Expr) -> relax.Call:
+    arguments = [*call.args[:position], argument, *call.args[position + 1 :]]
+    return relax.Call(call.op, arguments, call.attrs, call.ty_args, call.span)
+
+
+def _dtype(value: Expr) -> str:
+    return str(value.ty.dtype.dtype) if isinstance(value.ty, relax.TensorType) and value.ty.dtype else ""
+
+
+def _take(guards: Guards, call: relax.Call) -> Expr:
+    if call.attrs.mode != "fast":
+        return call  # The other modes say what an index outside means.
+    data, axis = call.args[0], call.attrs.axis
+    indices = guards.within(call.args[1], [guards.size(data, int(axis or 0))])
+    # Nothing is left to clip, but TVM prints a warning about segfaults for every "fast" take.
+    return relax.op.take(data, indices, axis, mode="clip")
+
+
+def _by_element(guards: Guards, call: relax.Call) -> Expr:
+    size = guards.size(call.args[0], int(call.attrs.axis))
+    return with_argument(
+        call, 1, guards.within(call.args[1], [size], from_end=call.op.name == "relax.scatter_elements")
+    )
+
+
+def _by_coordinates(guards: Guards, call: relax.Call) -> Expr:
+    first = int(getattr(call.attrs, "batch_dims", 0))
+    count = int(guards.size(call.args[1], -1))
+    return with_argument(
+        call, 1, guards.within(call.args[1], [guards.size(call.args[0], first + n) for n in range(count)])
+    )
+
+
+def _by_tensors(guards: Guards, call: relax.Call) -> Expr:
+    """NumPy's indexing, where a negative index counts from the end. TVM's index_tensor forgets that."""
+    group, checked = call.args[1], []
+    if not isinstance(group.ty, relax.TupleType):
+        group = relax.Tuple([group])
+    for axis in range(len(group.ty.fields)):
+        indices = (
+            group.fields[axis]
+            if isinstance(group, relax.Tuple)
+            else guards.emit(relax.TupleGetItem(group, axis))
+        )
+        size = guards.size(call.args[0], axis)
+        checked.append(_from_front(guards, guards.within(indices, [size], from_end=True), size))
+    # FuseOps loses a tuple that is not bound to a variable once this operator is legalized.
+    return with_argument(call, 1, guards.emit(relax.Tuple(checked)))
+
+
+def _from_front(guards: Guards, indices: Expr, size: Dim) -> Expr:
+    if isinstance(indices, tvm.ir.GenericConst) and weights.view(indices.value).min(initial=0) >= 0:
+        return indices
+    indices = guards.emit(relax.op.astype(indices, "int64"))
+    length = guards.emit(relax.op.shape_to_tensor(relax.ShapeExpr([as_expr(size)])))
+    moved = relax.op.add(indices, relax.op.reshape(length, ()))
+    return guards.emit(relax.op.where(relax.op.less(indices, relax.const(0, "int64")), moved, indices))
+
+
+def _reverse_sequence(guards: Guards, call: relax.Call) -> Expr:
+    return with_argument(
+        call, 1, guards.within(call.args[1], [guards.size(call.args[0], int(call.attrs.seq_axis)) + 1])
+    )
+
+
+def _nll_loss(guards: Guards, call: relax.Call) -> Expr:
+    scores, targets = call.args[:2]
+    ignore = relax.const(int(call.attrs.ignore_index), _dtype(targets))
+    ignored = guards.emit(relax.op.equal(targets, ignore))
+    used = guards.emit(relax.op.where(ignored, relax.const(0, _dtype(targets)), targets))
+    used = guards.within(used, [guards.size(scores, min(1, scores.ty.ndim - 1))])
+    return with_argument(call, 1, guards.emit(relax.op.where(ignored, ignore, used)))
+
+
+def _strided_slice(guards: Guards, call: relax.Call) -> Expr:
+    """Beside a symbolic size, TVM works out the length of x[-1:] or x[::-1] but not where it starts."""
+    shape = shape_of(call.args[0])
+    if call.attrs.assume_inbound or not shape or not all(isinstance(a, relax.Tuple) for a in call.args[1:]):
+        return call
+    steps = call.args[4].fields if len(call.args) > 4 else [as_expr(1)] * len(call.args[1].fields)
+    starts, changed = list(call.args[2].fields), False
+    for place, (axis, start, step) in enumerate(zip(call.args[1].fields, starts, steps, strict=True)):
+        size = as_expr(shape[int(axis)])
+        backwards = isinstance(step, tirx.IntImm) and step.value < 0
+        if isinstance(start, tirx.IntImm) and (start.value < 0 or backwards):
+            start = tirx.max(size + start, 0) if start.value < 0 else start
+            starts[place], changed = tirx.min(start, size - 1) if backwards else start, True
+    return with_argument(call, 2, relax.Tuple(starts)) if changed else call
+
+
+def _dynamic_slice(guards: Guards, call: relax.Call) -> Expr:
+    """TVM's kernel reads from a negative start as it stands."""
+    data, start, _, steps = call.args
+    zero = relax.const(0, "int64")
+    sizes = guards.emit(relax.op.shape_to_tensor(guards.emit(relax.op.shape_of(data))))
+    start = relax.op.where(
+        relax.op.less(start, zero), relax.op.maximum(relax.op.add(start, sizes), zero), start
+    )
+    return with_argument(with_argument(call, 1, guards.emit(start)), 3, guards.nonzero(steps))
+
+
+def _division(guards: Guards, call: relax.Call) -> Expr:
+    """Besides zero, the processor traps on the lowest integer divided by -1; NumPy wraps around."""
+    dividend, divisor = call.args
+    if "int" not in (dtype := _dtype(divisor)):
+        return call
+    known = weights.view(divisor.value) if isinstance(divisor, tvm.ir.GenericConst) else None
+    divisor = guards.nonzero(divisor)
+    if dtype.startswith("u") or (known is not None and not np.any(known == -1)):
+        return with_argument(call, 1, divisor)
+    flips = guards.emit(relax.op.equal(divisor, relax.const(-1, dtype)))
+    result = with_argument(call, 1, guards.emit(relax.op.where(flips, relax.const(1, dtype), divisor)))
+    if call.op.name.endswith("mod"):
+        return result
+    return relax.op.where(flips, relax.op.negative(dividend), result)
+
+
+RULES: dict[str, Callable[[Guards, relax.Call], Expr]] = {
+    "relax.take": _take,
+    "relax.gather_elements": _by_element,
+    "relax.scatter_elements": _by_element,
+    "relax.gather_nd": _by_coordinates,
+    "relax.scatter_nd": _by_coordinates,
+    "relax.index_tensor": _by_tensors,
+    "relax.index_put": _by_tensors,
+    "relax.reverse_sequence": _reverse_sequence,
+    "relax.nn.nll_loss": _nll_loss,
+    "relax.strided_slice": _strided_slice,
+    "relax.dynamic_strided_slice": _dynamic_slice,
+    **dict.fromkeys(("relax.divide", "relax.floor_divide", "relax.mod", "relax.floor_mod"), _division),
+}
