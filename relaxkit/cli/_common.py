@@ -1,0 +1,197 @@
+"""What the subcommands share."""
+
+import argparse
+import contextlib
+import json
+import logging
+import sys
+import threading
+import time
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from relaxkit.errors import RelaxkitError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from relaxkit.runtime import Model
+    from relaxkit.runtime.signature import TensorSpec
+
+_REDRAW_SECONDS = 0.25
+
+
+def printable(text: object) -> str:
+    """One line: names from a model's file must not reach the terminal as control codes."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(str(text).split()))
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above zero, got {text!r}")
+    return int(text)
+
+
+def _target(text: str) -> Any:
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else text
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from error
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a .rkx file from `relaxkit compile`")
+    parser.add_argument("--target", type=_target, help="cuda, or a TVM target as JSON (default: this CPU)")
+    parser.add_argument("--precision", default="float32", help="of the matrix products (default: float32)")
+    parser.add_argument("--threads", type=positive, help="default: one for each available core")
+    parser.add_argument("--disable", action="append", default=[], metavar="FUSION", help="leave a fusion out")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
+
+
+def open_model(args: argparse.Namespace) -> "Model":
+    """Compile or load the model that `add_model_arguments` describes."""
+    with progress(f"opening {Path(args.model).name!r}"):
+        from relaxkit.runtime.archive import is_archive
+        from relaxkit.runtime.model import compile_or_load
+
+        if is_archive(args.model) and (args.target or args.disable or args.precision != "float32"):
+            raise RelaxkitError(
+                f"{args.model} is already compiled: --target, --precision and --disable do not apply"
+            )
+        options = {"target": args.target, "precision": args.precision, "disable": args.disable}
+        return compile_or_load(args.model, args.threads, not args.no_cache, **options)
+
+
+class _Dim(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, text: Any, option: str | None = None) -> None:
+        name, _, size = text.rpartition("=")
+        if not name or not size.isdecimal():
+            parser.error(f"expected --dim NAME=SIZE, got {text!r}")
+        namespace.dim = namespace.dim | {name: int(size)}
+
+
+def add_dim_argument(parser: argparse.ArgumentParser) -> None:
+    """`args.dim` becomes a dict of sizes by name."""
+    text = "a symbolic dimension's size, as batch=8, or INPUT:AXIS=SIZE for one without a name"
+    parser.add_argument("--dim", action=_Dim, default={}, metavar="NAME=SIZE", help=text)
+
+
+def sample_inputs(specs: Sequence["TensorSpec"], dims: Mapping[str, int]) -> dict[str, "np.ndarray"]:
+    """Seeded normal floats, and ones for other types: a valid token, mask and divisor. Sizes default to 1."""
+    import numpy as np
+
+    from relaxkit.runtime.signature import numpy_dtype
+
+    shapes = {}
+    for spec in specs:
+        if spec.shape is None:
+            raise RelaxkitError(f"the rank of input {spec.name!r} is unknown, so it cannot be made up")
+        shapes[spec.name] = [
+            f"{spec.name}:{n}" if size is None else size for n, size in enumerate(spec.shape)
+        ]
+    names = sorted({size for shape in shapes.values() for size in shape if isinstance(size, str)})
+    if unknown := [name for name in dims if name not in names]:
+        raise RelaxkitError(f"the model has no dimension {unknown[0]!r}; its symbolic dimensions are {names}")
+    random, inputs = np.random.default_rng(0), {}
+    for spec in specs:
+        shape = [dims.get(size, 1) if isinstance(size, str) else size for size in shapes[spec.name]]
+        dtype = spec.dtype or "float32"
+        try:
+            values = random.standard_normal(shape, np.float32) if "float" in dtype else np.ones(shape, bool)
+            inputs[spec.name] = values.astype(numpy_dtype(dtype))
+        except (MemoryError, ValueError) as error:
+            raise RelaxkitError(f"input {spec.name!r} is too large with the shape {shape}") from error
+    return inputs
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "NAME=FILE.npy, a .npy file named after its input (or the only one), or a .npz file of several"
+    parser.add_argument("inputs", nargs="*", metavar="INPUT", help=text)
+    parser.add_argument("-i", "--input", action="append", default=[], help="the same, as an option")
+
+
+def _read_arrays(path: str) -> Any:
+    import numpy as np
+
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except OSError as error:
+        raise RelaxkitError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise RelaxkitError(f"cannot read {path}: it is not a .npy or .npz file of numbers") from error
+
+
+def read_inputs(args: argparse.Namespace, specs: Sequence["TensorSpec"]) -> dict[str, "np.ndarray"]:
+    """The arrays that `add_input_arguments` describes."""
+    inputs: dict[str, Any] = {}
+    for argument in (*args.inputs, *args.input):
+        name, path = (
+            argument.split("=", 1) if "=" in argument and not Path(argument).exists() else ("", argument)
+        )
+        arrays = _read_arrays(path)
+        if not isinstance(arrays, dict):
+            arrays = {name or (specs[0].name if len(specs) == 1 else Path(path).stem): arrays}
+        elif name:
+            raise RelaxkitError(f"{path} names its own arrays: give it without '{name}='")
+        if twice := inputs.keys() & arrays.keys():
+            raise RelaxkitError(f"input {min(twice)!r} is given twice")
+        inputs |= arrays
+    return inputs
+
+
+def refuse_to_overwrite(output: str | Path, *sources: str) -> None:
+    for source in sources:
+        with contextlib.suppress(OSError):
+            if Path(output).samefile(source):
+                raise RelaxkitError(f"cannot write {output}: it is the model being read")
+
+
+class _Progress(logging.Handler):
+    """One line that shows relaxkit's latest log message and the time so far."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text, self._stage = text, ""
+        self.done = threading.Event()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            sys.stderr.write(f"\r\033[K{record.getMessage()}\n")
+        else:
+            self._stage = f": {record.getMessage()}"
+
+    def draw(self) -> None:
+        start = time.monotonic()
+        while not self.done.wait(_REDRAW_SECONDS):
+            sys.stderr.write(f"\r\033[K{(self._text + self._stage)[:70]} ({time.monotonic() - start:.0f} s)")
+            sys.stderr.flush()
+        sys.stderr.write("\r\033[K")
+        sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def progress(text: str) -> Iterator[None]:
+    """On a terminal, show that the block is at work."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    line, log = _Progress(text), logging.getLogger("relaxkit")
+    drawer, level = threading.Thread(target=line.draw, daemon=True), log.level
+    log.addHandler(line)
+    log.setLevel(logging.INFO)
+    drawer.start()
+    try:
+        yield
+    finally:
+        line.done.set()
+        drawer.join()
+        log.removeHandler(line)
+        log.setLevel(level)
