@@ -1,5 +1,7 @@
 """The layouts and foldings that weights go through at compile time; see `relaxkit.weights`."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -36,8 +38,14 @@ def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
 
 def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
     """One of the operators that NumPy and TVM round alike."""
-    function = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "divide": np.divide,
-                "negative": np.negative, "sqrt": np.sqrt}[op]
+    function = {
+        "add": np.add,
+        "subtract": np.subtract,
+        "multiply": np.multiply,
+        "divide": np.divide,
+        "negative": np.negative,
+        "sqrt": np.sqrt,
+    }[op]
     with np.errstate(all="ignore"):
         return np.asarray(function(*arrays))
 
@@ -45,3 +53,35 @@ def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
 def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:
     """Pack several (K, N) matrices so that each panel holds the same columns of them all."""
     return np.concatenate([pack_panels(matrix, width // len(matrices)) for matrix in matrices], axis=-1)
+
+
+def pack_conv(weights: np.ndarray, groups: int, merged: int, width: int) -> np.ndarray:
+    """(O, I, *taps) to panels of (taps × inputs, outputs) for `merged` groups, each block-diagonal."""
+    joined, outputs, inputs = groups // merged, len(weights) // groups, weights.shape[1]
+    blocks = weights.reshape(merged, joined, outputs, inputs, -1).transpose(1, 0, 4, 3, 2)
+    matrix = np.zeros((merged, blocks.shape[2], joined, inputs, joined, outputs), weights.dtype)
+    for index, block in enumerate(blocks):
+        matrix[:, :, index, :, index] = block
+    return pack_panels(matrix.reshape(merged, -1, joined * outputs), width)
+
+
+def pack_depthwise(weights: np.ndarray) -> np.ndarray:
+    """(C, 1, *taps) to (taps, C)."""
+    return np.ascontiguousarray(weights.reshape(len(weights), -1).T)
+
+
+def pack_winograd(weights: np.ndarray, matrix: list[list[float]], width: int) -> np.ndarray:
+    """(O, I, 3, 3) to panels of (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
+    taps = np.ascontiguousarray(weights.transpose(2, 3, 1, 0), np.float64)
+    halves: list[Any] = [sum(c * tap for c, tap in zip(row, taps, strict=True)) for row in matrix]
+    points = (sum(c * tap for c, tap in zip(row, half, strict=True)) for half in halves for row in matrix)
+    return np.stack([pack_panels(np.asarray(point, weights.dtype), width) for point in points])
+
+
+def flip(array: np.ndarray, axis: int) -> np.ndarray:
+    return np.flip(array, axis).copy()
+
+
+def pad(array: np.ndarray, widths: list[int]) -> np.ndarray:
+    """Add zeros; `widths` are before and after each axis in turn."""
+    return np.pad(array, np.reshape(widths, (-1, 2)))

@@ -38,8 +38,10 @@ def same(a: Dim, b: Dim) -> bool:
     if isinstance(a, tirx.Var) or isinstance(b, tirx.Var):
         if is_static(a) or is_static(b):
             return False
-    a, b = as_expr(a), as_expr(b)
-    return a.same_as(b) or Analyzer().can_prove_equal(a, b) or _terms_match(a, b)
+    if _provably_equal(as_expr(a), as_expr(b)):
+        return True
+    quotient = _cancel(a, b)
+    return is_static(quotient) and quotient == 1
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -84,15 +86,8 @@ def unravel(index: Dim, extents: Sequence[Dim]) -> list[Dim]:
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """a / b where b provably divides a, else None."""
-    (scale, factors), (divisor, divisors) = _factorize(a), _factorize(b)
-    for wanted in divisors:
-        found = [i for i, factor in enumerate(factors) if tvm_ffi.structural_equal(factor, wanted)]
-        if not found:
-            break
-        del factors[found[0]]
-    else:
-        if divisor and scale % divisor == 0:
-            return product([*factors, scale // divisor])
+    if (quotient := _cancel(a, b)) is not None:
+        return quotient
     if is_static(a) or same(b, 0):
         return None
     quotient = simplify(a // b)  # Sums such as 3 * past + 3 * new.
@@ -109,8 +104,16 @@ def _factorize(value: Dim) -> tuple[int, list[Dim]]:
     return 1, [value]
 
 
-def _terms_match(a: Dim, b: Dim) -> bool:
-    """TVM's analyzer does not reorder a product of several variables."""
-    (scale, left), (other, right) = _factorize(a), _factorize(b)
-    keys = [sorted(map(tvm_ffi.structural_hash, factors)) for factors in (left, right)]
-    return scale == other and keys[0] == keys[1] and exact_quotient(a, b) is not None
+def _cancel(a: Dim, b: Dim) -> Dim | None:
+    """a / b by striking out equal factors. TVM's analyzer does not reorder a product of variables."""
+    (scale, factors), (divisor, divisors) = _factorize(a), _factorize(b)
+    for wanted in divisors:
+        found = next((i for i, factor in enumerate(factors) if _provably_equal(factor, wanted)), None)
+        if found is None:
+            return None
+        del factors[found]
+    return product([*factors, scale // divisor]) if divisor and scale % divisor == 0 else None
+
+
+def _provably_equal(a: Dim, b: Dim) -> bool:
+    return bool(tvm_ffi.structural_equal(a, b) or Analyzer().can_prove_equal(a, b))

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import tvm
-from tvm import tirx
+import tvm_ffi
+from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
@@ -59,7 +60,7 @@ class Subroutine(_Function):
 
 
 class Kernel(_Function):
-    """`main` takes the inputs, then each symbolic variable that is no tensor's dimension, then the outputs."""
+    """`with Kernel() as kernel:` builds `kernel.module`. Declare the inputs before the outputs."""
 
     _input_count = 0
 
@@ -77,16 +78,23 @@ class Kernel(_Function):
 
     @property
     def module(self) -> tvm.IRModule:
-        return tvm.IRModule({tvm.ir.GlobalVar("main"): with_variables(self.func, self._input_count), **self.callees})
+        return tvm.IRModule(
+            {tvm.ir.GlobalVar("main"): with_variables(self.func, self._input_count), **self.callees}
+        )
 
 
 def with_variables(func: tirx.PrimFunc, inputs: int) -> tirx.PrimFunc:
-    """`func` as a kernel's `main`: after its inputs, it takes the variables that no tensor's shape defines."""
+    """`func` as a kernel's `main`: after its inputs come the variables that are no tensor's dimension."""
     params = list(func.params)
     dims = [dim for tensor in params for dim in tensor.ty.shape]
     known = params + [dim for dim in dims if isinstance(dim, tirx.Var)]
-    params[inputs:inputs] = tirx.analysis.undefined_vars(tirx.stmt_seq(*map(tirx.Evaluate, dims), func.body), known)
-    return tirx.PrimFunc(params, func.body, func.ret_type, func.attrs).with_attr("global_symbol", "main")
+    params[inputs:inputs] = tirx.analysis.undefined_vars(
+        tirx.stmt_seq(*map(tirx.Evaluate, dims), func.body), known
+    )
+    body = func.body
+    if not isinstance(body, s_tir.SBlockRealize):  # TVM's Relax passes expect a root block.
+        body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))
+    return tirx.PrimFunc(params, body, func.ret_type, func.attrs).with_attr("global_symbol", "main")
 
 
 def alias(name: str, pointer: Expr, size: Dim, dtype: str) -> Buffer:
@@ -151,6 +159,10 @@ def either(condition: Expr) -> Iterator[bool]:
             yield False
 
 
+def span(start: Dim, lanes: int) -> Expr:
+    return as_expr(start) if lanes == 1 else tirx.Ramp(as_expr(start), as_expr(1), lanes)
+
+
 def store(buffer: Buffer, index: Dim, value: Expr) -> None:
     T.buffer_store(buffer, as_expr(value), [as_expr(index)])
 
@@ -167,14 +179,23 @@ class Variable:
 
     def __init__(self, name: str, value: Expr) -> None:
         value = as_expr(value)
-        self._cell = named(name, T.alloc_buffer([1], str(value.ty.dtype)))
+        dtype = tvm_ffi.dtype(str(value.ty.dtype))
+        # Not a buffer of vectors: TVM would share its storage with a buffer of scalars, and then reject it.
+        self._cell = named(name, T.alloc_buffer([dtype.lanes], str(dtype.with_lanes(1))))
+        self._index = span(0, dtype.lanes)
         self.set(value)
 
     def set(self, value: Expr) -> None:
-        T.buffer_store(self._cell, as_expr(value), [0])
+        store(self._cell, self._index, value)
 
     def get(self) -> Expr:
-        return self._cell[0]
+        return self._cell[self._index]
+
+    def lane(self, index: Expr) -> Expr:
+        return self._cell[index]
+
+    def set_lane(self, index: Expr, value: Expr) -> None:
+        store(self._cell, index, value)
 
 
 def define(name: str, value: Dim) -> Dim:
@@ -184,4 +205,6 @@ def define(name: str, value: Dim) -> Dim:
 
 
 def address(buffer: Buffer, index: Dim = 0) -> Expr:
-    return tirx.handle_add_byte_offset(buffer.data, as_expr(index * tvm.DataType(buffer.ty.dtype.dtype).itemsize))
+    return tirx.handle_add_byte_offset(
+        buffer.data, as_expr(index * tvm.DataType(buffer.ty.dtype.dtype).itemsize)
+    )

@@ -29,7 +29,8 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """Name a value that is used twice: TVM's passes walk a shared expression once for each use."""
-    if isinstance(value, tirx.Var | tirx.FloatImm | tirx.IntImm):
+    # Not integers: TVM's simplifier fails on a named vector of them.
+    if isinstance(value, tirx.Var | tirx.FloatImm) or "float" not in str(value.ty.dtype):
         return body(value)
     name = tirx.Var("t", value.ty)
     return tirx.Let(name, value, body(name))
@@ -78,7 +79,7 @@ def _power_of_two(n: Expr) -> Expr:
 def exp(x: Expr) -> Expr:
     def scale(fraction: Expr, n: Expr) -> Expr:
         # In two steps, to reach the subnormals and infinity.
-        return let(n, lambda n: fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+        return fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
 
     return let(_clamp(x, -104.0, 89.0), lambda x: _exp_in_parts(x, scale))
 

@@ -30,7 +30,9 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     if not isinstance(func.body, s_tir.SBlockRealize):
         return func
     sch = s_tir.Schedule(func, error_render_level="none")
-    blocks = [block for block in sch.get_child_blocks(sch.get_sblock("root")) if _is_plain(sch, block)]
+    blocks = []
+    with contextlib.suppress(ScheduleError):  # No root block: the function is one opaque piece.
+        blocks = [block for block in sch.get_child_blocks(sch.get_sblock("root")) if _is_plain(sch, block)]
     for block in [block for block in reversed(blocks) if not _inline(sch, block)]:
         with contextlib.suppress(ScheduleError):
             _schedule_block(sch, block, machine)
@@ -71,7 +73,9 @@ def _inline(sch: s_tir.Schedule, block: Block) -> bool:
         loads = [load for consumer in consumers for load in _find(consumer.body, tvm.ir.TensorLoad)]
         if sum(load.source.same_as(producer.body.buffer) for load in loads) > 1:
             return False
-        costly = _find(value, tirx.Div) or any("if_then_else" not in c.op.name for c in _find(value, tvm.ir.Call))
+        costly = _find(value, tirx.Div) or any(
+            "if_then_else" not in c.op.name for c in _find(value, tvm.ir.Call)
+        )
         if costly and not same(_size(producer), _size(consumers[0])):
             return False
     try:
@@ -89,13 +93,21 @@ def _schedule_block(sch: s_tir.Schedule, block: Block, machine: Machine) -> None
     if not all(sch.get(loop).loop_var.same_as(value) for loop, value in zip(loops, bindings, strict=True)):
         return
     spatial, reduced = (
-        [(loop, axis) for loop, axis in zip(loops, axes, strict=True) if axis.iter_type == kind and not _is_unit(axis)]
+        [
+            (loop, axis)
+            for loop, axis in zip(loops, axes, strict=True)
+            if axis.iter_type == kind and not _is_unit(axis)
+        ]
         for kind in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce)
     )
     outer, inner = [loop for loop, _ in spatial], [loop for loop, _ in reduced]
     if len(outer + inner) > 1:
         sch.reorder(*outer, *inner)
-    if reduced and _is_contiguous(sch.get(block), reduced[-1][1].var) and _reduce_in_lanes(sch, block, inner, machine):
+    if (
+        reduced
+        and _is_contiguous(sch.get(block), reduced[-1][1].var)
+        and _reduce_in_lanes(sch, block, inner, machine)
+    ):
         return
     if not spatial:
         return
@@ -131,9 +143,15 @@ def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
     """Vector lanes for an axis; 1 leaves it to LLVM, which does better with branches and odd types."""
     value = block.body.value
     loads = _find(value, tvm.ir.TensorLoad)
-    guarded = any(_uses(c.args[0], axis.var) for c in _find(value, tvm.ir.Call) if "if_then_else" in c.op.name)
+    guarded = any(
+        _uses(c.args[0], axis.var) for c in _find(value, tvm.ir.Call) if "if_then_else" in c.op.name
+    )
     computed = any(_uses(i, axis.var) and not i.same_as(axis.var) for load in loads for i in load.indices)
-    if guarded or computed or any(str(e.ty.dtype) != "float32" for e in (value, *loads) if _uses(e, axis.var)):
+    if (
+        guarded
+        or computed
+        or any(str(e.ty.dtype) != "float32" for e in (value, *loads) if _uses(e, axis.var))
+    ):
         return 1
     extent = as_dim(axis.dom.extent)
     return min(machine.lanes, 1 << (max(extent, 1).bit_length() - 1)) if is_static(extent) else machine.lanes
@@ -150,7 +168,9 @@ def _reduce_in_lanes(sch: s_tir.Schedule, block: Block, reduced: list[Loop], mac
         rank = len(sch.get(block).writes[0].region)
         spatial = [loop for loop in sch.get_loops(stage)[:-1] if _is_spatial(sch, stage, loop)]
         if spatial and rank:
-            sch.reorder(*spatial, *(loop for loop in sch.get_loops(stage) if not _is_spatial(sch, stage, loop)))
+            sch.reorder(
+                *spatial, *(loop for loop in sch.get_loops(stage) if not _is_spatial(sch, stage, loop))
+            )
             sch.parallel(sch.fuse(*spatial))
     loops = sch.get_loops(partial)
     sch.vectorize(loops[-1])

@@ -16,12 +16,19 @@ from relaxkit.tir_kernels.view import View
 
 def tile_for(machine: Machine, columns: Dim, products: int = 1) -> Tile:
     """The register tile for `products` weight matrices of `columns` each, which share every panel."""
-    vectors = machine.panel_vectors(columns * products, products) if is_static(columns) else machine.widest_tile
+    vectors = (
+        machine.panel_vectors(columns * products, products) if is_static(columns) else machine.widest_tile
+    )
     return Tile(Arithmetic(machine.lanes), machine.tile_rows(vectors), vectors)
 
 
 def linear(
-    machine: Machine, x: View, columns: int, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE, products: int = 1
+    machine: Machine,
+    x: View,
+    columns: int,
+    out_shape: Shape,
+    epilogue: Epilogue = NO_EPILOGUE,
+    products: int = 1,
 ) -> tvm.IRModule:
     """main(x, packed weights, *operands, out), for x of shape (..., K), dense along K.
 
@@ -87,7 +94,9 @@ def matmul(
             row_offset=lambda at, row: a.offset(at, row, 0) if batch else a.offset(row, 0),
             right=packed,
             batch_offset=lambda at: matrices.offset(at) * matrix_words,
-            finish=lambda at, row, panel, sums: writer.panel(at * rows + row, panel, tile.width, lambda j: [sums(j)]),
+            finish=lambda at, row, panel, sums: writer.panel(
+                at * rows + row, panel, tile.width, lambda j: [sums(j)]
+            ),
         )
     return kernel.module
 
@@ -114,4 +123,6 @@ def _pack(machine: Machine, view: View, source: Buffer, packed: Buffer, width: i
                 for j in elements(count, machine.lanes):
                     store(packed, (task * depth + k) * width + j, source[start + k * view.stride(-2) + j])
         else:
-            copy_transposed(machine, source, start, view.stride(-1), packed, task * depth * width, width, count, depth)
+            copy_transposed(
+                machine, source, start, view.stride(-1), packed, task * depth * width, width, count, depth
+            )

@@ -11,7 +11,7 @@ from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
 
 def finish_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Give each cut-short vector loop a scalar twin, and each threaded loop a serial twin for small shapes."""
+    """Give a cut-short vector loop a scalar twin, and a threaded loop a serial twin for small shapes."""
     func = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _finish_loop)))
     return func.with_attr(KERNEL_ATTRS)
 

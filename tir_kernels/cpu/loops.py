@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.dims import Dim, as_expr, is_static, same, simplify
-from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, vectorized, when
+from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, span, vectorized, when
 
 # Starting the worker threads costs about as much as streaming this many elements through one core.
 PARALLEL_ELEMENTS = 16384
@@ -43,10 +43,6 @@ def elements(count: Dim, lanes: int, whole: bool = False) -> Iterator[Expr]:
 def load(buffer: Buffer, start: Dim, lanes: int) -> Expr:
     """`lanes` neighbouring elements as one vector."""
     return buffer[span(start, lanes)]
-
-
-def span(start: Dim, lanes: int) -> Expr:
-    return as_expr(start) if lanes == 1 else tirx.Ramp(as_expr(start), as_expr(1), lanes)
 
 
 def splat(value: Expr, lanes: int) -> Expr:

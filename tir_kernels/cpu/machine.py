@@ -1,10 +1,17 @@
 """What the kernels need to know of a CPU, read from the TVM target."""
 
+import functools
 from dataclasses import dataclass
 
 from tvm.target import Target, codegen
 
 _FEATURES = ("avx512f", "avx512bw", "avx512bf16", "avx512vnni", "avx", "avx2", "avxvnni", "neon", "dotprod")
+
+
+@functools.cache
+def _features(target: str) -> frozenset[str]:
+    # Not llvm_get_vector_width: that answers for the host, whatever the target.
+    return frozenset(name for name in _FEATURES if codegen.target_has_features(name, Target(target)))
 
 
 @dataclass(frozen=True)
@@ -16,8 +23,7 @@ class Machine:
 
     @staticmethod
     def of(target: Target) -> "Machine":
-        # TVM's llvm_get_vector_width answers for the host, whatever the target.
-        features = frozenset(name for name in _FEATURES if codegen.target_has_features(name, target))
+        features = _features(str(target))
         if "avx512f" in features:
             return Machine(16, 32, 1 << 20, features)
         if "avx" in features:

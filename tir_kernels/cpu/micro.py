@@ -13,7 +13,7 @@ from tvm import s_tir, tirx
 from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.loops import load, span, splat
+from relaxkit.tir_kernels.cpu.loops import load, splat
 from relaxkit.tir_kernels.dims import Dim, ceil_div, least, most
 from relaxkit.tir_kernels.script import (
     Buffer,
@@ -26,6 +26,7 @@ from relaxkit.tir_kernels.script import (
     named,
     pointer_argument,
     serial,
+    span,
     store,
     when,
 )
@@ -69,7 +70,7 @@ class Tile:
         ahead: Expr = None,
         ahead_step: Dim = 0,
     ) -> None:
-        """Emit the product for `height` rows. Each step prefetches at `ahead`, and moves it `ahead_step` bytes."""
+        """Emit the product for `height` rows. Step k prefetches at `ahead` + k * `ahead_step` bytes."""
         steps = [a_step, a_segment, *(self.width if step is None else step for step in (b_step, c_step))]
         args = [a, address(rows), b, c, b if ahead is None else ahead, *steps]
         args += [segments, depth, accumulate, ahead_step]

@@ -17,11 +17,8 @@ from relaxkit.tir_kernels.formula import Epilogue
 from relaxkit.tir_kernels.script import Buffer, Expr, address, define, scratch, serial, store, when
 from relaxkit.tir_kernels.vector_math import without_library_calls
 
-import os
 # Where a panel is too deep for L2, this many tiles share each block of it.
-_TILES_PER_BLOCK = int(os.environ.get("G", 6))
-_BD = int(os.environ.get("BD", 4))
-_SB = float(os.environ.get("SB", 4))
+_TILES_PER_BLOCK = 6
 # A product takes as long as streaming one element does for every this many multiplications.
 _PRODUCTS_PER_ELEMENT = 16
 
@@ -53,7 +50,7 @@ class Depth:
 
 def block_words(tile: Tile, machine: Machine) -> int:
     """The depth at which a block fills a quarter of L2: it shares that with the next block and the rows."""
-    return machine.cache_bytes // _BD // (4 * tile.width)
+    return machine.cache_bytes // 4 // (4 * tile.width)
 
 
 def multiply(
@@ -123,7 +120,7 @@ def multiply(
 def _band_rows(machine: Machine, tile: Tile, weight_words: Dim) -> Dim:
     """Rows that pass under every panel before the next rows start."""
     # Weights that all fit in L2 are reread for free, and the output is then written row after row.
-    return choose(weight_words * 4 <= machine.cache_bytes // _SB.__int__(), 8 * tile.rows, 64 * tile.rows)
+    return choose(weight_words * 4 <= machine.cache_bytes // 4, 8 * tile.rows, 64 * tile.rows)
 
 
 class Writer:
@@ -135,7 +132,9 @@ class Writer:
         self.epilogue, self.operands, self.out = epilogue, operands, out
         self.columns, self.lanes = columns, lanes
 
-    def row(self, row: Dim, first: Dim, count: Dim, results: Callable[[Dim], Sequence[Expr]], whole: bool) -> None:
+    def row(
+        self, row: Dim, first: Dim, count: Dim, results: Callable[[Dim], Sequence[Expr]], whole: bool
+    ) -> None:
         """Store `count` columns from `first` on; `results(j)` gives the sums for column `first + j`.
 
         `whole` promises that the count is a multiple of the vector width.
@@ -149,4 +148,6 @@ class Writer:
         """Store one row of a panel `width` columns wide, which the output's edge may cut short."""
         static = is_static(self.columns)
         count = width if static and self.columns % width == 0 else least(width, self.columns - panel * width)
-        self.row(row, panel * width, define("columns", count), results, static and self.columns % self.lanes == 0)
+        self.row(
+            row, panel * width, define("columns", count), results, static and self.columns % self.lanes == 0
+        )

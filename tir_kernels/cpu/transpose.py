@@ -5,7 +5,7 @@ import functools
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.loops import load, span
+from relaxkit.tir_kernels.cpu.loops import load
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import Dim, choose
 from relaxkit.tir_kernels.script import (
@@ -16,6 +16,7 @@ from relaxkit.tir_kernels.script import (
     call,
     pointer_argument,
     serial,
+    span,
     store,
 )
 

@@ -1,0 +1,251 @@
+"""Tiled attention with an online softmax.
+
+A task takes one tile's width of queries, one in each lane, and walks the keys in blocks. It computes
+scoresᵀ = k @ qᵀ and outᵀ += vᵀ @ weightsᵀ: k and v are then read in place, by stride, and the softmax
+needs no sum across lanes. Keys at the end of a block that the mask hides from every query are skipped.
+"""
+
+import tvm
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
+from relaxkit.tir_kernels.cpu.attention_rows import attend_by_rows, suits_rows
+from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
+from relaxkit.tir_kernels.cpu.transpose import copy_transposed
+from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, least, product, unravel
+from relaxkit.tir_kernels.script import (
+    Buffer,
+    Expr,
+    Kernel,
+    Variable,
+    address,
+    define,
+    either,
+    scratch,
+    serial,
+    span,
+    store,
+    vectorized,
+    when,
+)
+from relaxkit.tir_kernels.specs import HIDDEN, Attention
+from relaxkit.tir_kernels.vector_math import exp_nonpositive, without_library_calls
+
+# A block of scores for 64 queries then fills 18 KiB, and stays in L1.
+_KEYS_PER_BLOCK = 72
+_ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
+
+
+def attention(machine: Machine, spec: Attention) -> tvm.IRModule:
+    """main(q, k, v, *operands, out)."""
+    *batch, queries, depth = spec.q.shape
+    with Kernel() as kernel:
+        q, k, v = (
+            kernel.input(name, view.base) for name, view in zip("qkv", (spec.q, spec.k, spec.v), strict=True)
+        )
+        operands = kernel.operands(spec.score.operands)
+        out = kernel.output("out", spec.out.base)
+        for few_queries in either(suits_rows(machine, spec)):
+            if few_queries:
+                attend_by_rows(machine, spec, q, k, v, operands, out)
+                continue
+            width = machine.widest_tile * machine.lanes
+            heads = batch[-1] if batch else 1
+            extents = [heads, product(batch[:-1]), ceil_div(queries, width)]
+            # Heads outermost: every thread then gets its share of a ragged batch's long sequences.
+            for task in tasks(
+                product(extents), product([*batch, queries, spec.k.shape[-2] + 1, depth]) // 4 + 1
+            ):
+                head, sequence, block = unravel(task, extents)
+                matrix, first = define("matrix", sequence * heads + head), define("first", block * width)
+                _QueryBlock(machine, spec, operands, matrix, first).attend(q, k, v, out)
+    return kernel.module
+
+
+class _QueryBlock:
+    """One task. Its scratch buffers have one column for each query."""
+
+    def __init__(
+        self, machine: Machine, spec: Attention, operands: list[Buffer], matrix: Dim, first: Dim
+    ) -> None:
+        self.machine, self.spec, self.operands, self.matrix, self.first = (
+            machine,
+            spec,
+            operands,
+            matrix,
+            first,
+        )
+        self.lanes, self.width = machine.lanes, machine.widest_tile * machine.lanes
+        self.count = define("count", least(self.width, spec.q.shape[-2] - first))
+        self.vectors = define("vectors", ceil_div(self.count, self.lanes))
+        self.scores = scratch("scores", _KEYS_PER_BLOCK * self.width)
+        self.mixed = scratch("mixed", spec.v.shape[-1] * self.width)
+        self.largest, self.total = scratch("largest", self.width), scratch("total", self.width)
+        self.offsets = scratch("offsets", machine.tile_rows(1), "int64")
+        self.staged = [
+            scratch("staged", self.width * (_KEYS_PER_BLOCK if view.varies_along(-1) else 1), view.dtype)
+            if view.varies_along(-2)
+            else None
+            for view in spec.score.operands
+        ]
+
+    def attend(self, q: Buffer, k: Buffer, v: Buffer, out: Buffer) -> None:
+        spec, depth, keys = self.spec, self.spec.q.shape[-1], self.spec.k.shape[-2]
+        queries = scratch("queries", depth * self.width)
+        with when(self.count % as_expr(self.lanes) != 0), serial(depth) as row:
+            store(queries, self._vector(row, self.vectors - 1), splat(_ZERO, self.lanes))
+        start = spec.q.offset(self.matrix, self.first, 0)
+        copy_transposed(self.machine, q, start, spec.q.stride(-2), queries, 0, self.width, self.count, depth)
+        self._stage(0, 1, along_keys=False)
+
+        blocks = RowSplit(keys, _KEYS_PER_BLOCK)
+        skipped, again = Variable("skipped", 0), Variable("again", 1)
+        # Where a query's keys are all masked they all count, so the first attempt was wrong to skip any.
+        with serial(2 if spec.maskable else 1) as attempt, when(again.get() != 0):
+            self._clear()
+            with serial(blocks.count) as block:
+                key, count = define("key", blocks.start(block)), Variable("keys", blocks.height(block))
+                self._stage(key, count.get(), along_keys=True)
+                if spec.maskable:
+                    with when(attempt == 0):
+                        self._drop_hidden(key, count, skipped)
+                with when(count.get() > 0):
+                    start = spec.k.offset(self.matrix, key, 0)
+                    strides = spec.k.stride(-2), spec.k.stride(-1)
+                    self._multiply(address(k, start), count.get(), depth, strides, queries, self.scores, 0)
+                    self._softmax(key, count.get())
+                    start = spec.v.offset(self.matrix, key, 0)
+                    strides = spec.v.stride(-1), spec.v.stride(-2)
+                    self._multiply(
+                        address(v, start), spec.v.shape[-1], count.get(), strides, self.scores, self.mixed, 1
+                    )
+            again.set(0)
+            with (
+                when(skipped.get() != 0),
+                serial(self.count) as query,
+                when(self.largest[query] < HIDDEN / 2),
+            ):
+                again.set(1)
+        self._write(out)
+
+    def _vector(self, row: Dim, vector: Dim) -> Expr:
+        return span(row * self.width + vector * self.lanes, self.lanes)
+
+    def _clear(self) -> None:
+        for i in elements(self.spec.v.shape[-1] * self.width, self.lanes):
+            store(self.mixed, i, _ZERO)
+        for i in elements(self.width, self.lanes):
+            store(self.largest, i, _LOWEST)
+            store(self.total, i, _ZERO)
+
+    def _stage(self, key: Dim, count: Dim, along_keys: bool) -> None:
+        """Copy the operands that differ between queries into columns; spare lanes repeat the last query."""
+        for view, source, staged in zip(self.spec.score.operands, self.operands, self.staged, strict=True):
+            if staged is None or view.varies_along(-1) != along_keys:
+                continue
+            start, copied = define("start", view.offset(self.matrix, self.first, key)), 0
+            if along_keys and view.dtype == "float32" and view.is_dense_along(-1):
+                copy_transposed(
+                    self.machine, source, start, view.stride(-2), staged, 0, self.width, self.count, count
+                )
+                copied = self.count
+            with serial(self.vectors * self.lanes - copied) as i, serial(count) as j:
+                at = start + least(copied + i, self.count - 1) * view.stride(-2) + j * view.stride(-1)
+                store(staged, j * self.width + copied + i, source[at])
+
+    def _starts(self, key: Dim) -> list[Dim]:
+        return [define("start", view.offset(self.matrix, 0, key)) for view in self.spec.score.operands]
+
+    def _score(self, value: Expr, starts: list[Dim], j: Dim, query: Dim) -> Expr:
+        operands = [
+            source[start + j * view.stride(-1)]
+            if staged is None
+            else staged[(j * self.width if view.varies_along(-1) else 0) + query]
+            for view, source, staged, start in zip(
+                self.spec.score.operands, self.operands, self.staged, starts, strict=True
+            )
+        ]
+        return without_library_calls(self.spec.score([value], operands))
+
+    def _drop_hidden(self, key: Dim, count: Variable, skipped: Variable) -> None:
+        searching, starts, probe = Variable("searching", 1), self._starts(key), scratch("probe", self.lanes)
+        with T.While(tirx.all(searching.get() != 0, count.get() > 0)):
+            visible = Variable("visible", splat(_ZERO, self.lanes))
+            with serial(self.vectors) as vector:
+                with vectorized(self.lanes) as lane:
+                    score = self._score(_ZERO, starts, count.get() - 1, vector * self.lanes + lane)
+                    store(probe, lane, tirx.Select(score <= HIDDEN, _ZERO, _ZERO + 1))
+                visible.set(visible.get() + load(probe, 0, self.lanes))
+            for hidden in either(fold_lanes(visible.get(), self.lanes, tirx.Add) == 0):
+                if hidden:
+                    count.set(count.get() - 1)
+                    skipped.set(1)
+                else:
+                    searching.set(0)
+
+    def _multiply(
+        self, a: Expr, rows: Dim, depth: Dim, strides: tuple[Dim, Dim], b: Buffer, c: Buffer, accumulate: int
+    ) -> None:
+        """c (+)= a @ b; the last queries of a sequence go one vector at a time."""
+        for wide in either(self.vectors == self.machine.widest_tile):
+            vectors = self.machine.widest_tile if wide else 1
+            tile = Tile(Arithmetic(self.lanes), self.machine.tile_rows(vectors), vectors)
+            split = RowSplit(rows, tile.rows)
+            with serial(1 if wide else self.vectors) as vector, serial(split.count) as t:
+                first, height = define("row", split.start(t)), split.height(t)
+                with serial(height) as i:
+                    store(self.offsets, i, (first + i) * strides[0])
+                right, sums = (
+                    address(b, vector * self.lanes),
+                    address(c, first * self.width + vector * self.lanes),
+                )
+                steps = {"a_step": strides[1], "b_step": self.width, "c_step": self.width}
+                tile.multiply(height, a, self.offsets, right, sums, depth, accumulate=accumulate, **steps)
+
+    def _softmax(self, key: Dim, count: Dim) -> None:
+        """Turn a block's products into weights, and rescale what earlier blocks have added."""
+        lanes, scores, starts = self.lanes, self.scores, self._starts(key)
+        with serial(self.vectors) as vector:
+            column = vector * lanes
+            top = Variable("top", load(self.largest, column, lanes))
+            with serial(count) as j:
+                with vectorized(lanes) as lane:
+                    at = j * self.width + column + lane
+                    store(scores, at, self._score(scores[at], starts, j, column + lane))
+                top.set(tirx.Max(top.get(), scores[self._vector(j, vector)]))
+            # While all is -inf, subtract 0 instead: the weights are then 0 and not NaN.
+            shift = Variable(
+                "shift", tirx.Select(top.get() == splat(_LOWEST, lanes), splat(_ZERO, lanes), top.get())
+            )
+            decay = Variable("decay", splat(_ZERO, lanes))
+            with vectorized(lanes) as lane:
+                decay.set_lane(lane, exp_nonpositive(self.largest[column + lane] - shift.lane(lane)))
+            total = Variable("sum", load(self.total, column, lanes) * decay.get())
+            with serial(count) as j:
+                with vectorized(lanes) as lane:
+                    at = j * self.width + column + lane
+                    store(scores, at, exp_nonpositive(scores[at] - shift.lane(lane)))
+                total.set(total.get() + scores[self._vector(j, vector)])
+            store(self.largest, self._vector(0, vector), top.get())
+            store(self.total, self._vector(0, vector), total.get())
+            with when(key > as_expr(0)), serial(self.spec.v.shape[-1]) as row:
+                store(
+                    self.mixed, self._vector(row, vector), self.mixed[self._vector(row, vector)] * decay.get()
+                )
+
+    def _write(self, out: Buffer) -> None:
+        spec, rows, zero = self.spec, self.spec.v.shape[-1], splat(_ZERO, self.lanes)
+        with when(as_expr(spec.k.shape[-2]) > 0), serial(self.vectors) as vector:
+            total = Variable("total", self.total[self._vector(0, vector)]).get()
+            scale = Variable("scale", 1.0 / total).get()
+            with serial(rows) as row:
+                value = self.mixed[self._vector(row, vector)] * scale
+                value = tirx.Select(total > zero, value, zero) if spec.zero_nan_rows else value
+                store(self.mixed, self._vector(row, vector), value)
+        start = spec.out.offset(self.matrix, self.first, 0)
+        copy_transposed(
+            self.machine, self.mixed, 0, self.width, out, start, spec.out.stride(-2), rows, self.count
+        )

@@ -1,0 +1,180 @@
+"""3×3 convolution by Winograd's method: 36 products for a 4×4 patch instead of 144, or 16 for 2×2.
+
+Patches of the image are transformed, multiplied point by point with the transformed weights (a batch of
+matrix products over the channels), and transformed back through the epilogue.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from relaxkit.tir_kernels.cpu.linear import tile_for
+from relaxkit.tir_kernels.cpu.loops import load, splat, tasks
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.product import Depth, Writer, multiply
+from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, product, unravel
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
+from relaxkit.tir_kernels.script import (
+    Buffer,
+    Expr,
+    Kernel,
+    Variable,
+    define,
+    scratch,
+    serial,
+    span,
+    store,
+    when,
+)
+from relaxkit.tir_kernels.specs import Window
+
+# Where the polynomials are evaluated, besides infinity. These round less than the usual 0, ±1, ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# In units of one multiply-add: transforming one value, and reading one weight from main memory.
+_TRANSFORM_COST, _WEIGHT_COST = 110, 10
+
+
+def patch_size(machine: Machine, window: Window) -> int | None:
+    """The side of the output patch that is fastest for one image, or None if the direct form is."""
+    inputs, outputs = window.channels, window.out_channels
+    plain = window.kernel == (3, 3) and window.strides == window.dilation == (1, 1) and window.groups == 1
+    if not plain or inputs % machine.lanes or outputs % machine.lanes:
+        return None
+    # Networks halve the image as they double the channels; this guesses a symbolic size by that habit.
+    size = window.out_size if is_static(*window.out_size) else (max(4096 // inputs, 8),) * 2
+
+    def cost(side: int | None) -> float:
+        if side is None:
+            return 9 * inputs * outputs * max(product(size), _WEIGHT_COST)
+        patches = ceil_div(size[0], side) * ceil_div(size[1], side)
+        products = inputs * outputs * max(patches, _WEIGHT_COST)
+        return (side + 2) ** 2 * (products + patches * (inputs + outputs) * _TRANSFORM_COST)
+
+    return min((None, 2, 4), key=cost)
+
+
+@functools.cache
+def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The Toom-Cook matrices for the image, the weights and the result."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+
+    image = np.linalg.inv(evaluation(side + 2)).T
+    scales = np.array([row[np.abs(row) > 1e-9][-1] for row in image])[:, None]  # Leaves a 1 in each row.
+    return np.round(image / scales, 12), evaluation(3) * scales, evaluation(side).T
+
+
+def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
+    """main(x, packed weights, *operands, out)."""
+    inputs, outputs, points = window.channels, window.out_channels, (side + 2) ** 2
+    tile = tile_for(machine, outputs)
+    panels = ceil_div(outputs, tile.width)
+    grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
+    patches = product(grid)
+    with Kernel() as kernel:
+        image = kernel.input("x", window.in_shape)
+        weights = kernel.input("weights", (points, panels, inputs, tile.width))
+        operands = kernel.operands(epilogue.operands)
+        writer = Writer(epilogue, operands, kernel.output("out", window.out_shape), outputs, machine.lanes)
+        spread, products = (
+            scratch(name, patches * points * n + 1) for name, n in (("spread", inputs), ("products", outputs))
+        )
+        _transform_image(machine, window, side, grid, image, spread)
+        product_writer = Writer(NO_EPILOGUE, [], products, outputs, machine.lanes)
+        multiply(
+            machine,
+            tile,
+            batches=points,
+            rows=patches,
+            panels=panels,
+            depth=Depth.contiguous(inputs, tile, machine),
+            left=spread,
+            row_offset=lambda point, patch: (patch * points + point) * inputs,
+            right=weights,
+            batch_offset=lambda point: point * (panels * inputs * tile.width),
+            finish=lambda point, patch, panel, sums: product_writer.panel(
+                patch * points + point, panel, tile.width, lambda j: [sums(j)]
+            ),
+        )
+        _transform_products(machine, window, side, grid, products, writer)
+    return kernel.module
+
+
+def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Expr], None]) -> None:
+    values = [Variable("value", value).get() for value in values]
+    for index, row in enumerate(matrix):
+        terms = sorted(
+            ((float(c), v) for c, v in zip(row, values, strict=True) if c), key=lambda t: t[0] != 1
+        )
+        total = terms[0][1] * terms[0][0]
+        for coefficient, value in terms[1:]:
+            total = value * coefficient + total
+        write(index, total)
+
+
+def _transform_image(
+    machine: Machine, window: Window, side: int, grid: list[Dim], image: Buffer, out: Buffer
+) -> None:
+    matrix, size, lanes, channels = transforms(side)[0], side + 2, machine.lanes, window.channels
+    height, width = window.size
+    for patch in tasks(product(grid), product([*grid, size * size * channels])):
+        n, y, x = unravel(patch, grid)
+        top, left = (
+            as_expr(define("corner", i * side - pad)) for i, pad in zip((y, x), window.before, strict=True)
+        )
+        corner = define("corner", ((n * height + top) * width + left) * channels)
+        half = scratch("half", size * size * lanes)
+        with serial(channels // lanes) as vector:
+            with serial(size) as row:
+                pixels = [Variable("pixel", splat(tirx.const(0, "float32"), lanes)) for _ in range(size)]
+                with when(tirx.all(top + row >= 0, top + row < height)):
+                    for column, pixel in enumerate(pixels):
+                        with when(tirx.all(left + column >= 0, left + column < width)):
+                            pixel.set(
+                                load(
+                                    image, corner + (row * width + column) * channels + vector * lanes, lanes
+                                )
+                            )
+                _apply(
+                    matrix,
+                    [pixel.get() for pixel in pixels],
+                    lambda column, value: store(half, span((row * size + column) * lanes, lanes), value),  # noqa: B023
+                )
+            with serial(size) as column:
+                start = (patch * size * size + column) * channels + vector * lanes
+                _apply(
+                    matrix,
+                    [load(half, (row * size + column) * lanes, lanes) for row in range(size)],
+                    lambda row, value: store(out, span(start + row * size * channels, lanes), value),  # noqa: B023
+                )
+
+
+def _transform_products(
+    machine: Machine, window: Window, side: int, grid: list[Dim], products: Buffer, writer: Writer
+) -> None:
+    matrix, size, lanes, channels = transforms(side)[2], side + 2, machine.lanes, window.out_channels
+    height, width = window.out_size
+    for patch in tasks(product(grid), product([*grid, size * size * channels])):
+        n, y, x = (define("at", i) for i in unravel(patch, grid))
+        half, line = scratch("half", side * size * lanes), scratch("line", side * lanes)
+        with serial(channels // lanes) as vector:
+            with serial(size) as column:
+                start = (patch * size * size + column) * channels + vector * lanes
+                _apply(
+                    matrix,
+                    [load(products, start + row * size * channels, lanes) for row in range(size)],
+                    lambda row, value: store(half, span((row * size + column) * lanes, lanes), value),  # noqa: B023
+                )
+            with serial(least(side, height - y * side)) as row:
+                _apply(
+                    matrix,
+                    [load(half, (row * size + column) * lanes, lanes) for column in range(size)],
+                    lambda column, value: store(line, span(column * lanes, lanes), value),  # noqa: B023
+                )
+                with serial(least(side, width - x * side)) as column:
+                    pixel = (n * height + y * side + row) * width + x * side + column
+                    writer.row(pixel, vector * lanes, lanes, lambda j: [line[column * lanes + j]], True)  # noqa: B023

@@ -1,0 +1,61 @@
+"""What attention, RoPE and convolution kernels compute, on any target."""
+
+from dataclasses import dataclass
+
+from relaxkit.tir_kernels.dims import Dim, Shape
+from relaxkit.tir_kernels.formula import Epilogue
+from relaxkit.tir_kernels.view import View
+
+# A score this low gives a weight of exactly zero beside any that is not masked.
+HIDDEN = -1e30
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """out = softmax(score(q @ kᵀ)) @ v. A kernel takes (q, k, v, *score.operands, out).
+
+    The views are (..., length, width) and have equally many matrices. Their last two axes have even
+    strides; q and out are dense along the last. The operands of `score` are (..., queries, keys).
+    """
+
+    q: View
+    k: View
+    v: View
+    out: View
+    score: Epilogue
+    # Whether score(0) <= HIDDEN means that the key is masked, whatever the product is.
+    maskable: bool
+    # Whether a row of NaN weights gives zeros, as PyTorch's exporter writes it.
+    zero_nan_rows: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """RoPE: two formulas of their operands alone, each for half of the last axis of `shape`.
+
+    A kernel takes (*halves[0].operands, *halves[1].operands, out). The halves alternate if `interleaved`.
+    """
+
+    shape: Shape
+    halves: tuple[Epilogue, Epilogue]
+    interleaved: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A sliding window over a channel-last image; a 1-D signal has one row. Pairs are (height, width)."""
+
+    batch: Dim
+    size: tuple[Dim, Dim]
+    channels: Dim
+    out_size: tuple[Dim, Dim]
+    out_channels: Dim
+    kernel: tuple[int, int]
+    strides: tuple[int, int]
+    dilation: tuple[int, int]
+    before: tuple[int, int]
+    after: tuple[int, int]
+    groups: int
+    # The tensors as they are declared, of rank 3 or 4.
+    in_shape: Shape
+    out_shape: Shape
