@@ -30,7 +30,11 @@ def is_elementwise(node: Node) -> bool:
     """Whether a formula can express this binding."""
     if node.op == "clip":
         return all(isinstance(bound, tirx.FloatImm | tirx.IntImm) for bound in node.value.args[1:])
-    return node.op in OPERATORS and (node.op != "divide" or "float" in node.dtype)
+    if node.op in ("divide", "power"):
+        return "float" in node.dtype
+    return node.op in OPERATORS and (
+        not node.op.startswith("logical") or all(a.dtype == "bool" for a in node.args)
+    )
 
 
 def grow(*sources: Node, kept_axes: int = 1) -> Tail:
@@ -43,7 +47,7 @@ def grow(*sources: Node, kept_axes: int = 1) -> Tail:
     pending = sorted((user.position, user) for user in seen)
     while pending and len(region) < _LONGEST:
         node = heapq.heappop(pending)[1]
-        if not (is_elementwise(node) or _keeps_axes(node, kept_axes)):
+        if not (is_elementwise(node) or keeps_axes(node, kept_axes)):
             continue
         if reason := _mismatch(node, region):
             refusal = refusal or reason
@@ -54,13 +58,14 @@ def grow(*sources: Node, kept_axes: int = 1) -> Tail:
             heapq.heappush(pending, (user.position, user))
         if node.op not in RESHAPES and node.dtype == sources[0].dtype:
             if reason := escape(region, [node]):
-                refusal = refusal or reason
+                # A residual that also feeds the next residual is no near miss.
+                refusal = refusal or (None if best and node.op == "add" else reason)
             else:
                 best, refusal = len(region), None
     return Tail(region[len(sources) : best], refusal)
 
 
-def _keeps_axes(node: Node, count: int) -> bool:
+def keeps_axes(node: Node, count: int) -> bool:
     if node.op not in RESHAPES or len(node.args) != 1:
         return False
     before, after = node.args[0].known_shape, node.known_shape
@@ -101,7 +106,7 @@ class FormulaReader:
         self.steps = [Step("result", value=i) for i in range(len(sources))]
         self.views: list[View] = []
         self.operands: list[Node] = []
-        self._values = {source: i for i, source in enumerate(sources)}
+        self.values = {source: i for i, source in enumerate(sources)}
 
     @property
     def epilogue(self) -> Epilogue:
@@ -111,10 +116,17 @@ class FormulaReader:
         """Append a tail, whose other arguments become operands."""
         for node in nodes:
             if node.op in RESHAPES:
-                self._values[node] = self._values[node.args[0]]
+                self.values[node] = self.values[node.args[0]]
             else:
-                self._values[node] = self.operation(node, [self._argument(arg, node) for arg in node.args])
+                args = [
+                    self.values[arg] if arg in self.values else self.outside(arg, node) for arg in node.args
+                ]
+                self.values[node] = self.operation(node, args)
         return self
+
+    def apply(self, source: Node, op: str, operand: Node, view: View) -> None:
+        """Let `source` stand for `op(source, operand)` from now on."""
+        self.values[source] = self.add(Step(op, (self.values[source], self.operand(operand, view))))
 
     def add(self, step: Step) -> int:
         self.steps.append(step)
@@ -136,7 +148,6 @@ class FormulaReader:
         self.views.append(view)
         return self.add(Step("operand", value=len(self.views) - 1, dtype=node.dtype))
 
-    def _argument(self, arg: Node, user: Node) -> int:
-        if arg in self._values:
-            return self._values[arg]
+    def outside(self, arg: Node, user: Node) -> int:
+        """The step for an argument that does not come from the sources."""
         return self.operand(arg, whole(arg).broadcast_to(user.shape))

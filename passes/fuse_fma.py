@@ -1,19 +1,18 @@
 """a * b + c becomes ewise_fma(a, b, c)."""
 
-import functools
-
 import tvm
 from tvm import relax
 
+import relaxkit.passes.legalize  # noqa: F401  Teaches TVM to build ewise_fma.
 from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require
 from relaxkit.passes.record import Decision, record
-from relaxkit.passes.rule import apply_rule, check, graph_pass
+from relaxkit.passes.rule import check, rule_pass
 from relaxkit.tir_kernels.dims import same_shape
 
 
 def FuseFMA() -> tvm.transform.Pass:
     """Turn a multiply whose only user is an add, on either side, into `ewise_fma`."""
-    return graph_pass("FuseFMA", functools.partial(apply_rule, name="FuseFMA", anchors=["add"], rule=_fuse))
+    return rule_pass("FuseFMA", ["add"], _fuse)
 
 
 def _fuse(graph: Graph, add: Node) -> Expr:
@@ -32,9 +31,13 @@ def _fuse(graph: Graph, add: Node) -> Expr:
 def _fused(graph: Graph, multiply: Node, addend: Node, add: Node) -> Expr:
     require(addend is not multiply, f"{multiply.name!r} is added to itself")
     check(graph, [multiply, add], [add])
-    require(add.dtype.startswith("float"), f"{add.name!r} is {add.dtype or 'of unknown type'}, not floating point")
+    require(
+        add.dtype.startswith("float"), f"{add.name!r} is {add.dtype or 'of unknown type'}, not floating point"
+    )
     operands = [*multiply.args, addend]
     for operand in operands:
-        require(same_shape(operand.shape, add.shape), f"{operand.name!r} is broadcast, which ewise_fma cannot do")
+        require(
+            same_shape(operand.shape, add.shape), f"{operand.name!r} is broadcast, which ewise_fma cannot do"
+        )
     record(Decision("fused", "FuseFMA", (multiply.name, add.name), "ewise_fma"))
     return relax.op.ewise_fma(*(operand.expr for operand in operands))

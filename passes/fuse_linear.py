@@ -19,14 +19,23 @@ class Product:
     @staticmethod
     def read(matmul: Node) -> "Product":
         a, b = matmul.args
-        require(a.dtype.startswith("float"), f"{a.name!r} is {a.dtype or 'of unknown type'}, not floating point")
+        require(
+            a.dtype.startswith("float"), f"{a.name!r} is {a.dtype or 'of unknown type'}, not floating point"
+        )
         require(a.dtype == b.dtype == matmul.dtype, f"{matmul.name!r} mixes types")
         require(len(b.shape) >= 2, f"{b.name!r} is a vector, not a matrix")
         require(len(a.shape) >= 2 or len(b.shape) == 2, f"{a.name!r} is a vector, and {b.name!r} a batch")
-        require(matmul.shape is not None and same(a.shape[-1], b.shape[-2]), "the depths are not known to agree")
+        require(
+            matmul.shape is not None and same(a.shape[-1], b.shape[-2]), "the depths are not known to agree"
+        )
         return Product(
             trace(a, lambda view: view.is_dense_along(-1)),
-            trace(b, lambda view: any(view.is_dense_along(i) and view.stride(-3 - i) is not None for i in (-1, -2))),
+            trace(
+                b,
+                lambda view: any(
+                    view.is_dense_along(i) and view.stride(-3 - i) is not None for i in (-1, -2)
+                ),
+            ),
         )
 
     @property

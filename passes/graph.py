@@ -15,6 +15,10 @@ from relaxkit.tir_kernels.dims import Shape, as_dim
 
 Expr = Any
 
+CONVOLUTIONS = ("conv1d", "conv2d")
+POOLS = ("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d")
+NORMS = ("layer_norm", "rms_norm")
+
 
 class Node:
     """A binding of the block, or a constant or variable from outside it.
@@ -153,7 +157,13 @@ class Graph:
         pending = [node]
         while pending:
             node = pending.pop()
-            if node.users or node.value is None or node.is_output or node.op in _KEPT or not _holds_tensors(node):
+            if (
+                node.users
+                or node.value is None
+                or node.is_output
+                or node.op in _KEPT
+                or not _holds_tensors(node)
+            ):
                 continue
             for arg in node.args:
                 arg.users.remove(node)
@@ -186,7 +196,14 @@ class Graph:
 # Sorts a binding after all that are emitted before it.
 _LAST = 1 << 62
 # These check something or may act, even when their result is unused.
-_KEPT = ("match_cast", "call_pure_packed", "call_dps_packed", "call_tir_inplace", "call_inplace_packed", "other")
+_KEPT = (
+    "match_cast",
+    "call_pure_packed",
+    "call_dps_packed",
+    "call_tir_inplace",
+    "call_inplace_packed",
+    "other",
+)
 _KINDS = {relax.Tuple: "tuple", relax.TupleGetItem: "getitem", tvm.ir.GenericConst: "alias"}
 
 
@@ -203,7 +220,9 @@ def _kind(value: Expr) -> str:
 
 
 def _leaves(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, tvm.ir.GenericConst) or (isinstance(expr, tvm.ir.Var) and not tvm.ir.is_prim_expr(expr)):
+    if isinstance(expr, tvm.ir.GenericConst) or (
+        isinstance(expr, tvm.ir.Var) and not tvm.ir.is_prim_expr(expr)
+    ):
         yield expr
     elif isinstance(expr, relax.TupleGetItem):
         yield from _leaves(expr.tuple_value)

@@ -1,6 +1,5 @@
 """The mechanism under every fusion: walk the DataflowBlocks, check that a match is safe, lift it out."""
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,14 +51,18 @@ def graph_pass(name: str, edit: Callable[[Graph], None]) -> tvm.transform.Pass:
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         mutator = _BlockMutator(mod, edit)
         for global_var, func in mod.functions_items():
-            if isinstance(func, relax.Function) and not any(k in func.attrs for k in (FUSION, "Primitive", "Codegen")):
+            if isinstance(func, relax.Function) and not any(
+                k in func.attrs for k in (FUSION, "Primitive", "Codegen")
+            ):
                 mutator.builder_.update_func(global_var, mutator.visit_expr(func))
         return mutator.builder_.get()
 
     return tvm.transform.module_pass(transform, opt_level=0, name=name)
 
 
-def apply_rule(graph: Graph, name: str, anchors: Collection[str], rule: Callable[[Graph, Node], Expr]) -> bool:
+def apply_rule(
+    graph: Graph, name: str, anchors: Collection[str], rule: Callable[[Graph, Node], Expr]
+) -> bool:
     """Offer each anchor to `rule`, which may edit the graph, return the node's new value, or refuse."""
     fired = False
     for node in graph:
@@ -72,6 +75,13 @@ def apply_rule(graph: Graph, name: str, anchors: Collection[str], rule: Callable
             except Refusal as refusal:
                 record(Decision("refused", name, (node.name,), str(refusal)))
     return fired
+
+
+def rule_pass(name: str, anchors: Collection[str], rule: Callable[[Graph, Node], Expr]) -> tvm.transform.Pass:
+    def edit(graph: Graph) -> None:
+        apply_rule(graph, name, anchors, rule)
+
+    return graph_pass(name, edit)
 
 
 def fusion(
@@ -91,7 +101,7 @@ def fusion(
                 lift(graph, name, kind, match)
 
         def make() -> tvm.transform.Pass:
-            return graph_pass(name, functools.partial(apply_rule, name=name, anchors=anchors, rule=rule))  # type: ignore[arg-type]
+            return rule_pass(name, anchors, rule)
 
         make.__name__, make.__qualname__, make.__doc__ = name, name, find.__doc__
         return make
@@ -156,14 +166,20 @@ def lift(graph: Graph, rule: str, kind: str, match: Match) -> Node:
 
 
 def _as_function(
-    builder: relax.BlockBuilder, body: list[Node], inputs: list[Node], outputs: list[Node], attrs: dict[str, Any]
+    builder: relax.BlockBuilder,
+    body: list[Node],
+    inputs: list[Node],
+    outputs: list[Node],
+    attrs: dict[str, Any],
 ) -> tuple[relax.Function, list[Expr]]:
     params = [relax.Var(f"input{i}", node.expr.ty) for i, node in enumerate(inputs)]
     renamed = {node.expr: param for node, param in zip(inputs, params, strict=True)}
     bindings = []
     for node in body:
         renamed[node.expr] = (relax.Var if node in outputs else relax.DataflowVar)(node.name, node.expr.ty)
-        bindings.append(relax.VarBinding(renamed[node.expr], builder.normalize(substitute(node.value, renamed))))
+        bindings.append(
+            relax.VarBinding(renamed[node.expr], builder.normalize(substitute(node.value, renamed)))
+        )
     results = [renamed[output.expr] for output in outputs]
     result = results[0] if len(results) == 1 else relax.Tuple(results)
 
@@ -175,4 +191,6 @@ def _as_function(
     hidden = sorted(relax.analysis.free_symbolic_vars(function()), key=lambda var: var.name)
     if hidden:
         params.append(relax.Var("dims", relax.ShapeType(hidden)))
-    return builder.normalize(relax.utils.copy_with_new_vars(function())), [relax.ShapeExpr(hidden)] if hidden else []
+    return builder.normalize(relax.utils.copy_with_new_vars(function())), [
+        relax.ShapeExpr(hidden)
+    ] if hidden else []

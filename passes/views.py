@@ -90,7 +90,9 @@ def apply(node: Node, view: View) -> View | None:
     if node.op == "broadcast_to":
         return view.broadcast_to(node.shape) if broadcasts_to(view.shape, node.shape) else None
     if node.op == "repeat":
-        return None if node.attrs.axis is None else _repeat(view, node.axis(node.attrs.axis), node.attrs.repeats)
+        return (
+            None if node.attrs.axis is None else _repeat(view, node.axis(node.attrs.axis), node.attrs.repeats)
+        )
     if node.op == "getitem":
         split = node.args[0]
         axis = node.axis(split.attrs.axis)

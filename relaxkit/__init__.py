@@ -36,6 +36,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"relaxkit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'relaxkit' has no attribute {name!r}")
+    if _HOMES[name] != "relaxkit.runtime":
+        importlib.import_module("relaxkit.tvm_import").import_tvm()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 

@@ -4,42 +4,111 @@ from collections.abc import Iterable
 
 import tvm
 from tvm import relax
+from tvm.ir.transform import Pass
 from tvm.target import Target
 
+from relaxkit import passes
+from relaxkit.errors import RelaxkitError
 from relaxkit.passes.checks import InsertChecks
 from relaxkit.passes.control_flow import NormalizeControlFlow
+from relaxkit.passes.isolate_scalars import IsolateScalarKernels
+from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
+from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
+
+_PRECISIONS = {"llvm": ("float32",), "cuda": ("float32", "float16")}
 
 
 def get_pipeline(
-    target: Target,
+    target: Target | str,
     *,
     precision: str = "float32",
     disable: Iterable[str] = (),
-    extra_passes: Iterable[tvm.transform.Pass] = (),
-) -> tvm.transform.Pass:
-    """Return the `relax_pipeline` for `relax.build`."""
-    return tvm.transform.Sequential(
-        [
-            NormalizeControlFlow(),
-            InsertChecks(),
-            *extra_passes,
-            relax.transform.DecomposeOpsForInference(),
-            relax.backend.DispatchSampling(),
-            relax.backend.DispatchSortScan(),
-            relax.transform.LegalizeOps(),
-            relax.transform.AnnotateTIROpPattern(),
-            relax.transform.FuseOps(),
-            relax.transform.FuseTIR(),
-            relax.transform.RewriteDataflowReshape(),
-            relax.transform.ToNonDataflow(),
-            relax.transform.RemovePurityChecking(),
-            relax.transform.CallTIRRewrite(),
-            PlanMemory(),
-            relax.transform.LowerRuntimeBuiltin(),
-            relax.transform.ComputePrimValue(),
-            relax.transform.VMShapeLower(),
-            relax.transform.AttachGlobalSymbol(),
-        ],
-        name="relaxkit",
+    extra_passes: Iterable[Pass] = (),
+) -> Pass:
+    """Return the `relax_pipeline` for `relax.build`.
+
+    `disable` names fusions to leave out, such as "FuseAttention". `extra_passes` see the canonical
+    graph before relaxkit's own fusions do.
+    """
+    target = Target(target)
+    _check_precision(target, precision)
+    fusions = [
+        passes.HoistSlices(),
+        passes.UseChannelsLast(),
+        passes.FuseGatedMLP(),
+        passes.FuseQKV(),
+        passes.FuseRoPE(),
+        passes.FuseAttention(),
+        passes.FuseConv(),
+        passes.FuseLinear(),
+        passes.FuseNorm(),
+        passes.FuseFMA(),
+    ]
+    steps = [
+        NormalizeControlFlow(),
+        InsertChecks(),
+        relax.transform.CanonicalizeBindings(),
+        passes.Canonicalize(),
+        *_checked(extra_passes),
+        *_without(disable, fusions),
+        passes.LowerToKernels(target, precision),
+        # TVM compiles the rest.
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        Legalize(),
+        relax.transform.AnnotateTIROpPattern(),
+        IsolateScalarKernels(),
+        relax.transform.FuseOps(),
+        relax.transform.FuseTIR(),
+        DropUnusedKernels(),
+        Schedule(target),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        PlanMemory(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.ComputePrimValue(),
+        relax.transform.VMShapeLower(),
+        relax.transform.AttachGlobalSymbol(),
+        KeepSubroutinesPrivate(),
+    ]
+
+    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        with target:
+            for step in steps:
+                mod = step(mod)
+        return mod
+
+    return tvm.transform.module_pass(run, opt_level=0, name="relaxkit")
+
+
+def _check_precision(target: Target, precision: str) -> None:
+    kind = target.kind.name
+    if kind not in _PRECISIONS:
+        raise RelaxkitError(f"relaxkit builds for llvm and cuda targets, not for {kind!r}")
+    if precision not in _PRECISIONS[kind]:
+        raise RelaxkitError(
+            f"precision must be one of {', '.join(_PRECISIONS[kind])} for {kind}, not {precision!r}"
+        )
+
+
+def _checked(extra_passes: Iterable[Pass]) -> list[Pass]:
+    given = [extra_passes] if callable(extra_passes) else list(extra_passes)
+    for extra in given:
+        if not isinstance(extra, Pass):
+            raise RelaxkitError(
+                f"extra_passes holds {extra!r}, which is not a TVM pass; a pass factory must be called"
+            )
+    return given
+
+
+def _without(names: Iterable[str], fusions: list[Pass]) -> list[Pass]:
+    names, known = (
+        [names] if isinstance(names, str) else list(names),
+        [fusion.info.name for fusion in fusions],
     )
+    for name in names:
+        if name not in known:
+            raise RelaxkitError(f"cannot disable {name!r}: the fusions are {', '.join(known)}")
+    return [fusion for fusion in fusions if fusion.info.name not in names]

@@ -88,7 +88,9 @@ def _instantiate(builder: relax.BlockBuilder, func: relax.Function, args: Any) -
     bindings = []
     for block in func.body.blocks:
         for binding in block.bindings:
-            var = mapping[binding.var] = relax.DataflowVar(binding.var.name, substitute(binding.var.ty, mapping))
+            var = mapping[binding.var] = relax.DataflowVar(
+                binding.var.name, substitute(binding.var.ty, mapping)
+            )
             bindings.append(relax.VarBinding(var, builder.normalize(substitute(binding.value, mapping))))
     return bindings, substitute(func.body.body, mapping)
 

@@ -15,7 +15,7 @@ LOWERINGS: defaultdict[tuple[str, str], list[Lowering]] = defaultdict(list)
 def register_kernel(*kinds: str, target: str = "llvm") -> Callable[[Lowering], Lowering]:
     """Register `lower(site) -> Expr` for fusions of these kinds, or for plain operators of these names.
 
-    It returns `site.call(...)`, or raises `Refusal` where its kernel would not pay. The latest is asked first.
+    It returns `site.call(...)`, or raises `Refusal` where its kernel would not pay. The latest goes first.
     """
 
     def decorate(lowering: Lowering) -> Lowering:

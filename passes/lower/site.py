@@ -73,9 +73,13 @@ class Site:
         self.kernels.append(factory.__name__)
         out = self.call_node.expr.ty if out is None else out
         out = list(out.fields) if isinstance(out, relax.TupleType) else out
-        return relax.call_tir(kernel, [*(a.expr if isinstance(a, Node) else a for a in args), *variables], out)
+        return relax.call_tir(
+            kernel, [*(a.expr if isinstance(a, Node) else a for a in args), *variables], out
+        )
 
-    def _add(self, kernel: tvm.IRModule | tvm.tirx.PrimFunc, name: str) -> tuple[tvm.ir.GlobalVar, list[Expr]]:
+    def _add(
+        self, kernel: tvm.IRModule | tvm.tirx.PrimFunc, name: str
+    ) -> tuple[tvm.ir.GlobalVar, list[Expr]]:
         builder = self.graph.builder
         if isinstance(kernel, tvm.IRModule):
             present = {known.name_hint for known in builder.get().get_global_vars()}
@@ -91,7 +95,7 @@ def tensor_type(shape: Sequence[Any], dtype: str = "float32") -> relax.TensorTyp
     return relax.TensorType([as_expr(dim) for dim in shape], dtype)
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return type(value), *(_frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
     if isinstance(value, tuple | list):

@@ -14,7 +14,9 @@ _BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "g
 def lower_elementwise(site: Site) -> Expr:
     node = site.call_node
     site.require_dtype("float32")
-    require(all(same_shape(arg.shape, node.shape) for arg in node.args), "TVM's loops serve a broadcast as well")
+    require(
+        all(same_shape(arg.shape, node.shape) for arg in node.args), "TVM's loops serve a broadcast as well"
+    )
     alone = all(neighbour.op in _BOUNDARIES for neighbour in (*node.args, *node.users))
     require(alone, "TVM can fuse it with the operators around it")
     return site.call(add if node.op == "add" else fma, Machine.of(site.target), node.shape, args=node.args)

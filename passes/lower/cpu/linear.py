@@ -23,7 +23,9 @@ def constant_matrix(weights: Traced) -> Expr:
         return weights.base.expr
     view = weights.view
     strides = [view.stride(axis) for axis in (0, 1)]
-    return derive(weight_transforms.strided, weights.base.expr, shape=view.shape, strides=strides, start=view.start)
+    return derive(
+        weight_transforms.strided, weights.base.expr, shape=view.shape, strides=strides, start=view.start
+    )
 
 
 @register_kernel("linear", "matmul")
@@ -41,3 +43,14 @@ def lower_linear(site: Site) -> Expr:
     require(not narrow, f"packing {columns} run-time columns would cost more than the product")
     spec = machine, x.view, weights.view, site.result.shape, tail.epilogue
     return site.call(matmul, *spec, args=[x.base, weights.base, *tail.operands])
+
+
+@register_kernel("gated")
+def lower_gated(site: Site) -> Expr:
+    site.require_dtype("float32")
+    nodes, machine = [node for node in site.nodes if node.op == "matmul"], Machine.of(site.target)
+    x, tail, columns = Product.read(nodes[0]).left, site.epilogue_after(*nodes), nodes[0].shape[-1]
+    width = tile_for(machine, columns, products=2).width
+    packed = derive(weight_transforms.interleave_panels, *(node.args[1].expr for node in nodes), width=width)
+    spec = machine, x.view, columns, site.result.shape, tail.epilogue, 2
+    return site.call(linear, *spec, args=[x.base, packed, *tail.operands])

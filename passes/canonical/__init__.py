@@ -1,0 +1,22 @@
+"""Each exporter's spelling of an idea becomes one form, so that a fusion needs one pattern."""
+
+import tvm
+
+from relaxkit.passes.canonical import activations, affine, constants, masks, norms, shapes
+from relaxkit.passes.graph import Graph
+from relaxkit.passes.rule import apply_rule, graph_pass
+
+_RULES = [*constants.RULES, *shapes.RULES, *activations.RULES, *norms.RULES, *affine.RULES, *masks.RULES]
+# One rewrite can uncover another, but real graphs settle in two or three rounds.
+_ROUNDS = 8
+
+
+def Canonicalize() -> tvm.transform.Pass:
+    """Fold weights, shorten chains of reshapes, and spell GELU, SiLU and the norms as single operators."""
+    return graph_pass("Canonicalize", canonicalize)
+
+
+def canonicalize(graph: Graph) -> None:
+    for _ in range(_ROUNDS):
+        if not any([apply_rule(graph, "Canonicalize", anchors, rule) for anchors, rule in _RULES]):
+            break

@@ -1,0 +1,53 @@
+"""Convolutions and pools on a CPU."""
+
+from relaxkit import weight_transforms
+from relaxkit.passes.fuse_conv import read_window
+from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, require
+from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.lower.site import Site
+from relaxkit.tir_kernels.cpu.conv import conv, merged_groups
+from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
+from relaxkit.tir_kernels.cpu.linear import tile_for
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.winograd import patch_size, transforms, winograd
+from relaxkit.weights import derive
+
+
+@register_kernel("conv", *CONVOLUTIONS)
+def lower_conv(site: Site) -> Expr:
+    site.require_dtype("float32")
+    node, machine = site.find(*CONVOLUTIONS), Machine.of(site.target)
+    window, tail, (x, weights) = read_window(node, site.result.shape), site.epilogue_after(node), node.args
+    require(
+        weights.op == "constant" and x.dtype == weights.dtype == "float32",
+        "the weights are not float32 constants",
+    )
+    if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
+        packed = derive(weight_transforms.pack_depthwise, weights.expr)
+        return site.call(depthwise, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
+    merged = merged_groups(machine, window)
+    width = tile_for(machine, window.out_channels // merged).width
+    if side := patch_size(machine, window):
+        matrix = transforms(side)[1].tolist()
+        packed = derive(weight_transforms.pack_winograd, weights.expr, matrix=matrix, width=width)
+        return site.call(winograd, machine, window, side, tail.epilogue, args=[x, packed, *tail.operands])
+    packed = derive(
+        weight_transforms.pack_conv, weights.expr, groups=window.groups, merged=merged, width=width
+    )
+    return site.call(conv, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
+
+
+@register_kernel(*POOLS)
+def lower_pool(site: Site) -> Expr:
+    site.require_dtype("float32")
+    node = site.result
+    window = read_window(node, node.shape)
+    require(window.kernel[1] <= WIDEST_WINDOW, "the general schedule serves a window this wide")
+    kind = (
+        "max"
+        if node.op.startswith("max")
+        else "mean_with_padding"
+        if node.attrs.count_include_pad
+        else "mean"
+    )
+    return site.call(pool, Machine.of(site.target), window, kind, args=node.args)
