@@ -1,0 +1,1 @@
+"""Speed and memory, beside other runtimes. Run each script as `python -m benchmarks.NAME`."""
