@@ -1,0 +1,37 @@
+"""Show a model's time by kernel.
+
+Inputs are made up from --dim unless files are given. Sizes that are left out are 1.
+"""
+
+import argparse
+from typing import Any
+
+from relaxkit.cli import _common
+from relaxkit.cli.bench import _seconds
+from relaxkit.errors import RelaxkitError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _common.add_model_arguments(parser)
+    _common.add_input_arguments(parser)
+    _common.add_dim_argument(parser)
+    parser.add_argument("--seconds", type=_seconds, default=1.0, help="spent on timing (default: 1)")
+    parser.add_argument("--sites", action="store_true", help="a row for each call, in running order")
+    parser.add_argument("--trace", metavar="FILE", help="also write one run as a Chrome trace")
+
+
+def run(args: argparse.Namespace) -> None:
+    def inputs(model: Any) -> Any:
+        return _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
+
+    if args.dim and (args.inputs or args.input):
+        raise RelaxkitError("give input files or --dim, not both")
+    _common.refuse_to_overwrite(args.trace or "-", args.model)
+    with _common.progress("profiling"):
+        from relaxkit.debug import profile
+
+        options = args.target, args.precision, args.threads
+        report = profile(args.model, inputs, *options, disable=args.disable, seconds=args.seconds)
+    print(report.table(by_site=args.sites))
+    if args.trace:
+        report.save_trace(args.trace)
