@@ -50,6 +50,9 @@ def resolve_target(target: Any) -> Target:
         raise RelaxkitError(f"target {target!r} is not a TVM target: {error}") from error
     if target.kind.name not in ("llvm", "cuda"):
         raise RelaxkitError(f"target kind {target.kind.name!r} is not supported: use llvm or cuda")
+    name = target.attrs.get("mcpu") if target.kind.name == "llvm" else None
+    if name and name not in codegen.llvm_get_cpu_archlist(target):  # TVM would only log this.
+        raise RelaxkitError(f"LLVM knows no CPU named {name!r}")
     if target.kind.name == "cuda" and target.host is None:
         return Target(target, host="llvm")
     return target

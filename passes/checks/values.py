@@ -38,10 +38,8 @@ def _dtype(value: Expr) -> str:
 def _take(guards: Guards, call: relax.Call) -> Expr:
     if call.attrs.mode != "fast":
         return call  # The other modes say what an index outside means.
-    data, axis = call.args[0], call.attrs.axis
-    indices = guards.within(call.args[1], [guards.size(data, int(axis or 0))])
-    # Nothing is left to clip, but TVM prints a warning about segfaults for every "fast" take.
-    return relax.op.take(data, indices, axis, mode="clip")
+    size = guards.size(call.args[0], int(call.attrs.axis or 0))
+    return with_argument(call, 1, guards.within(call.args[1], [size]))
 
 
 def _by_element(guards: Guards, call: relax.Call) -> Expr:

@@ -51,7 +51,7 @@ def _onnxruntime(path: str, threads: int, inputs: Mapping[str, Any]) -> Callable
 
 
 def _relative_error(ours: Any, theirs: Any) -> float:
-    """The largest difference as a share of the largest value; 1 where shapes, NaNs or infinities differ."""
+    """The largest difference over the largest value; 1 where shapes, NaNs or infinities differ."""
     import numpy as np
 
     ours, theirs = ours.astype(float), theirs.astype(float)
@@ -90,9 +90,7 @@ def _print(report: Mapping[str, Any]) -> None:
     print(f"{report['model']}: {shapes}; threads: {report['threads']}")
     for name in filter(report.__contains__, ("relaxkit", "onnxruntime")):
         times = report[name]
-        print(
-            f"{name:<12} median {times['median_ms']:.4g} ms, p90 {times['p90_ms']:.4g} ms, {times['runs']} runs"
-        )
+        print("{:<12} median {median_ms:.4g} ms, p90 {p90_ms:.4g} ms, {runs} runs".format(name, **times))
     if "speedup" in report:
         print(f"{report['speedup']:.2f}× ONNX Runtime's speed; relative error {report['relative_error']:.1e}")
 

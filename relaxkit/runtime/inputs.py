@@ -143,6 +143,8 @@ class Binder:
 
     def _from_tensor(self, spec: TensorSpec, tensor: Any) -> Any:
         """A TVM tensor that is fit for the kernels is passed as it is, so they may update it in place."""
+        if 0 in tensor.shape:  # Any strides are contiguous for it, yet kernels compare them.
+            return tensors.copy_to(self._device, tensor)
         if not tensor.is_contiguous():
             if tensor.device != tensors.CPU or numpy_dtype(str(tensor.dtype)).isbuiltin != 1:
                 raise RelaxkitError(f"input {spec.name!r}: expected a contiguous tensor, got a strided one")

@@ -1,6 +1,7 @@
 """Compiled code and its weights, loaded and ready to call from any thread."""
 
 import re
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -137,28 +138,34 @@ class Program:
             caller = self._idle.pop()
         except IndexError:
             caller = self._new_caller()
-        binder, forget, main = caller
+        threads.calls.running.add(call := object())
         try:
-            arguments = binder.bind(inputs)
-            if self._pooled_shapes is not None:
-                self._bound_stock_pool(self._pooled_shapes, arguments)
-            try:
-                result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
-            except Exception as error:
-                names = (spec.name for spec in self.inputs)
-                raise RelaxkitError(_describe_failure(error, names, arguments)) from error
-            if not self._all_plain:
-                outputs = list(map(self._to_numpy, _flatten(result), self._fresh))
-            elif isinstance(result, tvm_ffi.Tensor):
-                outputs = [np.from_dlpack(result)]
-            else:
-                outputs = list(map(np.from_dlpack, _flatten(result)))
+            if threads.calls.closed and threading.current_thread() is not threading.main_thread():
+                raise SystemExit
+            outputs = self._run(inputs, *caller)
         except RelaxkitError:
             self._idle.append(caller)
             raise
-        # After an interrupt the VM may still be running, so it is not put back.
-        self._idle.append(caller)
-        return outputs
+        else:  # After an interrupt the VM may still be running, so it is not put back.
+            self._idle.append(caller)
+            return outputs
+        finally:
+            threads.calls.running.discard(call)
+
+    def _run(self, inputs: Mapping[str, Any], binder: Binder, forget: Any, main: Any) -> list[np.ndarray]:
+        arguments = binder.bind(inputs)
+        if self._pooled_shapes is not None:
+            self._bound_stock_pool(self._pooled_shapes, arguments)
+        try:
+            result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
+        except Exception as error:
+            names = (spec.name for spec in self.inputs)
+            raise RelaxkitError(_describe_failure(error, names, arguments)) from error
+        if not self._all_plain:
+            return list(map(self._to_numpy, _flatten(result), self._fresh))
+        if isinstance(result, tvm_ffi.Tensor):
+            return [np.from_dlpack(result)]
+        return list(map(np.from_dlpack, _flatten(result)))
 
     @staticmethod
     def _to_numpy(value: Any, fresh: bool) -> np.ndarray:

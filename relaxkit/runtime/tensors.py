@@ -51,6 +51,8 @@ def reinterpret(tensor: Any, shape: Sequence[int], dtype: str) -> Any:
 
 def borrow(array: np.ndarray) -> Any:
     """A tensor over the memory of a contiguous array."""
+    if not array.size:  # NumPy gives it strides that kernels refuse.
+        return _allocate(tvm_ffi.Shape(array.shape), tvm_ffi.dtype(array.dtype.name), CPU, None)
     if array.dtype.isbuiltin == 1:
         # The older protocol, which tvm_ffi asks for, cannot export a read-only array.
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
@@ -61,7 +63,8 @@ def borrow(array: np.ndarray) -> Any:
 def copy_to(device: Any, tensor: Any) -> Any:
     """A copy of `tensor` on `device`."""
     copy = _allocate(tvm_ffi.Shape(tensor.shape), tensor.dtype, device, None)
-    _copy(tensor, copy)
+    if 0 not in tensor.shape:
+        _copy(tensor, copy)
     return copy
 
 

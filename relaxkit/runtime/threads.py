@@ -1,7 +1,9 @@
 """How many threads a model may use."""
 
+import atexit
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
@@ -12,6 +14,7 @@ from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import native
 
 MAX_THREADS = 1024
+_EXIT_WAIT_SECONDS = 10
 
 
 def allowed_cpus() -> list[int]:
@@ -63,6 +66,24 @@ def check_threads(threads: Any) -> int | None:
     return int(threads)
 
 
+class Calls:
+    """Calls in progress: a daemon thread that returns from TVM while Python exits aborts the process."""
+
+    def __init__(self) -> None:
+        self.running: set[object] = set()
+        self.closed = False
+        atexit.register(self._close)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.running.clear)
+
+    def _close(self) -> None:
+        self.closed = True
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+        while self.running and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+calls = Calls()
 _stock_pools: dict[tuple[int, int], ThreadPoolExecutor] = {}
 
 

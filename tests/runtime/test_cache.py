@@ -1,0 +1,162 @@
+"""The compile cache."""
+
+import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+from onnx.helper import make_node
+from tvm import relax
+
+import relaxkit
+from relaxkit import extensions
+from relaxkit.runtime import building, cache
+from tests.runtime.models import WEIGHT, assert_right, encoder, in_new_process, make, write
+
+
+@pytest.fixture
+def builds(cache_folder, monkeypatch):
+    """Grows by one with every real compilation."""
+    calls, real = [], building.build
+    monkeypatch.setattr(building, "build", lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(extensions, "_outside", [])
+    return calls
+
+
+def adder(value, size=2048):
+    specs = ("float32", [size])
+    return make(
+        [make_node("Add", ["x", "w"], ["y"])], {"x": specs}, {"y": specs}, {"w": np.full(size, value, "f")}
+    )
+
+
+def added(model):
+    return model.run({"x": np.zeros(model.inputs[0].shape, "float32")})[0].mean()
+
+
+def test_a_second_process_needs_neither_the_compiler_nor_the_source(builds, tmp_path):
+    assert_right(relaxkit.compile(path := write(encoder(), tmp_path / "encoder.onnx")))
+    script = """
+    import os, sys, relaxkit
+    model = relaxkit.compile(sys.argv[1], threads=1)
+    model.run({"token.ids": [1], "x": [[0.0] * 256]})
+    os.remove(sys.argv[1])
+    model.save(sys.argv[2])
+    assert not {"tvm", "onnx"} & sys.modules.keys()
+    """
+    in_new_process(script, path, tmp_path / "encoder.rkx")
+    assert_right(relaxkit.load(tmp_path / "encoder.rkx"))
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize("form", ["path", "proto", "relax"])
+def test_the_key_follows_the_content(builds, tmp_path, form):
+    def source(value):
+        if form == "path":
+            return write(adder(value), tmp_path / "same.onnx")
+        return adder(value) if form == "proto" else relaxkit.from_onnx(adder(value))
+
+    assert [added(relaxkit.compile(source(value))) for value in (1, 2, 1, 2)] == [1, 2, 1, 2]
+    assert len(builds) == 2
+
+
+def test_the_key_follows_external_data(builds, tmp_path):
+    path = tmp_path / "model.onnx"
+    onnx.save(adder(1), path, save_as_external_data=True, location="weights")
+    assert [added(relaxkit.compile(path)) for _ in range(2)] == [1, 1] and len(builds) == 1
+    np.full(2048, 5, "float32").tofile(tmp_path / "weights")
+    assert added(relaxkit.compile(path)) == 5
+    (tmp_path / "weights").unlink()
+    with pytest.raises(relaxkit.RelaxkitError, match="weights"):
+        relaxkit.compile(path)
+
+
+def test_the_key_follows_options_target_and_versions(builds, monkeypatch):
+    for _ in range(2):
+        relaxkit.compile(adder(1))
+        relaxkit.compile(adder(1), disable=["FuseFMA"])
+        relaxkit.compile(adder(1), tvm.target.Target("llvm"))
+    assert len(builds) == 3
+    for name in ("tvm", "relaxkit_code"):
+        monkeypatch.setitem(cache.VERSIONS, name, "other")
+        relaxkit.compile(adder(1))
+    assert len(builds) == 5
+
+
+def test_outside_code_never_meets_the_cache(builds, cache_folder):
+    relaxkit.compile(adder(1))
+    relaxkit.compile(adder(1), extra_passes=[relax.transform.Normalize()])
+    with tvm.transform.PassContext(disabled_pass=["FuseOps"]):
+        relaxkit.compile(adder(1))
+    extensions.note(adder)
+    relaxkit.compile(adder(1))
+    relaxkit.compile(adder(2))
+    assert len(builds) == 5 and len(list(cache_folder.iterdir())) == 1
+
+
+def test_it_can_be_switched_off(builds, cache_folder, monkeypatch):
+    relaxkit.compile(adder(1), cache=False)
+    monkeypatch.setenv("RELAXKIT_CACHE_MB", "0")
+    relaxkit.compile(adder(1))
+    assert not cache_folder.exists()
+    monkeypatch.setenv("RELAXKIT_CACHE_MB", "lots")
+    with pytest.raises(relaxkit.RelaxkitError, match="RELAXKIT_CACHE_MB"):
+        relaxkit.compile(adder(1))
+
+
+def test_the_entry_used_longest_ago_goes_first(builds, cache_folder, monkeypatch):
+    monkeypatch.setenv("RELAXKIT_CACHE_MB", "5")
+    cache_folder.mkdir()
+    (cache_folder / "notes.txt").write_text("not ours")
+    models = [relaxkit.compile(adder(value, 2**19)) for value in (1, 2, 1, 3, 1)]
+    assert len(builds) == 3 and len(list(cache_folder.iterdir())) == 3
+    assert sum(path.stat().st_size for path in cache_folder.iterdir()) <= 5 * 2**20
+    models[1].save(cache_folder / "evicted.rkx")
+    assert added(relaxkit.load(cache_folder / "evicted.rkx")) == 2
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:100], lambda data: data[:5000] + b"\xff" + data[5001:]]
+)
+def test_a_damaged_entry_is_replaced(builds, cache_folder, damage):
+    relaxkit.compile(adder(1))
+    (entry,) = cache_folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [added(relaxkit.compile(adder(1))) for _ in range(2)] == [1, 1] and len(builds) == 2
+
+
+def test_a_folder_that_cannot_be_written(builds, cache_folder):
+    cache_folder.write_text("a file is in the way")
+    assert added(relaxkit.compile(adder(1))) == 1
+
+
+def test_a_full_disk(builds, cache_folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        model = relaxkit.compile(adder(3, 2**19))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert added(model) == 3 and not list(cache_folder.iterdir())
+
+
+def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder, tmp_path):
+    script = """
+    import os, sys, relaxkit
+    from relaxkit.runtime import archive
+    from tests.runtime.models import assert_right
+    if sys.argv[2] == "killed":
+        archive.write = lambda file, *_: (file.write(archive.MAGIC), file.flush(), os._exit(0))
+    assert_right(relaxkit.compile(sys.argv[1]))
+    """
+    path = write(encoder(), tmp_path / "encoder.onnx")
+    in_new_process(script, path, "killed")
+    (partial,) = cache_folder.iterdir()
+    os.utime(partial, (0, 0))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: in_new_process(script, path, "whole"), range(2)))
+    assert_right(relaxkit.compile(path), weight=WEIGHT)
+    assert not builds and [entry.suffix for entry in cache_folder.iterdir()] == [".entry"]

@@ -1,0 +1,71 @@
+"""Programs that are compiled when a call needs them."""
+
+import pickle
+
+import numpy as np
+import pytest
+import tvm
+from onnx.helper import make_node
+from tvm import relax
+
+import relaxkit
+from relaxkit.runtime import variants
+from tests.runtime.models import assert_right, make
+
+X = np.arange(24, dtype="float32").reshape(2, 3, 4)
+
+
+def test_axes_that_arrive_as_an_input(monkeypatch, tmp_path):
+    monkeypatch.setattr(variants, "KEPT", 2)
+    nodes = [make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)]
+    source = make(nodes, {"x": ("float32", ["a", 3, 4]), "axes": ("int64", [1])}, {"y": ("float32", None)})
+    relaxkit.compile(source).save(tmp_path / "sum.rkx")
+    model = pickle.loads(pickle.dumps(relaxkit.load(tmp_path / "sum.rkx")))
+    for axis in (0, 1, 2, 1):
+        np.testing.assert_array_equal(model.run({"x": X, "axes": [axis]})[0], X.sum(axis))
+    assert len(model._variants._compiled) == 2
+    with pytest.raises(relaxkit.RelaxkitError, match="7"):
+        model.run({"x": X, "axes": [7]})
+    with pytest.raises(relaxkit.RelaxkitError, match="missing input 'axes'"):
+        model.run({"x": X})
+
+
+def test_an_input_of_unknown_rank():
+    model = relaxkit.compile(
+        make([make_node("Neg", ["x"], ["y"])], {"x": ("float32", None)}, {"y": ("float32", None)})
+    )
+    for x in (X, X[0]):
+        np.testing.assert_array_equal(model.run({"x": x})[0], -x)
+
+
+def test_a_default_can_be_overridden_without_compiling_for_each_value():
+    inputs = {"x": ("float32", [4]), "bias": ("float32", [4])}
+    model = relaxkit.compile(
+        make([make_node("Add", ["x", "bias"], ["y"])], inputs, {"y": ("float32", [4])}, {"bias": X[0, 0]})
+    )
+    assert [spec.name for spec in model.inputs] == ["x"]
+    for bias in X[1]:
+        np.testing.assert_array_equal(model.run({"x": X[0, 1], "bias": bias})[0], X[0, 1] + bias)
+    np.testing.assert_array_equal(model.run({"x": X[0, 1]})[0], X[0, 1] + X[0, 0])
+    assert len(model._variants._compiled) == 1
+
+
+def test_a_symbolic_size_of_one_broadcasts():
+    inputs = {"x": ("float32", ["n", 4]), "z": ("float32", ["m", 4])}
+    model = relaxkit.compile(make([make_node("Add", ["x", "z"], ["y"])], inputs, {"y": ("float32", None)}))
+    np.testing.assert_array_equal(model.run({"x": X[0, :1], "z": X[1]})[0], X[0, :1] + X[1])
+    with pytest.raises(relaxkit.RelaxkitError, match=r"x \[2, 4\], z \[3, 4\]"):
+        model.run({"x": X[0, :2], "z": X[1]})
+
+
+def test_a_prepared_variant_of_a_loaded_model_shares_its_weights(saved):
+    def prepare(module):
+        assert isinstance(module, tvm.IRModule) and isinstance(module["main"], relax.Function)
+        return module.with_attr("relaxkit.notes", '{"layers": 1}')
+
+    model = relaxkit.load(saved)
+    program = model._variant("noted", prepare)
+    assert_right(program)
+    assert program.notes == {"layers": 1} and model._variant("noted", None) is program
+    own = model._compiled.program().weights
+    assert own and all(program.weights[name].data_ptr() == own[name].data_ptr() for name in own)
