@@ -80,7 +80,9 @@ EXPORTS = {
         "text",
         dynamo=False,
     ),
-    "t5": Export(lambda: Encoder(hf.T5EncoderModel.from_pretrained("google/flan-t5-small")), "text"),
+    "t5": Export(
+        lambda: Encoder(hf.T5EncoderModel.from_pretrained("google/flan-t5-small")), "text", dynamo=False
+    ),
     "whisper": Export(
         lambda: FirstOutput(hf.AutoModel.from_pretrained("openai/whisper-tiny").encoder), (80, 3000)
     ),

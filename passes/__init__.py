@@ -13,6 +13,7 @@ from relaxkit.passes.fuse_gated_mlp import FuseGatedMLP
 from relaxkit.passes.fuse_linear import FuseLinear
 from relaxkit.passes.fuse_norm import FuseNorm
 from relaxkit.passes.fuse_qkv import FuseQKV
+from relaxkit.passes.fuse_quantized import FuseLinear4Bit, FuseQuantized
 from relaxkit.passes.fuse_rope import FuseRoPE
 from relaxkit.passes.graph import Graph, Node, Refusal
 from relaxkit.passes.hoist_slices import HoistSlices
@@ -28,8 +29,10 @@ __all__ = [
     "FuseFMA",
     "FuseGatedMLP",
     "FuseLinear",
+    "FuseLinear4Bit",
     "FuseNorm",
     "FuseQKV",
+    "FuseQuantized",
     "FuseRoPE",
     "Graph",
     "HoistSlices",

@@ -43,6 +43,7 @@ class _Converter:
         self.rules: dict[str, Callable[[Node], Expr]] = {
             **dict.fromkeys((*CONVOLUTIONS, *POOLS), self._window),
             **dict.fromkeys(_REDUCTIONS, self._reduction),
+            **dict.fromkeys(("quantize", "dequantize"), self._quantization),
             "concat": self._concat,
             "getitem": self._split,
             "pad": self._pad,
@@ -115,6 +116,10 @@ class _Converter:
         if any(arg in self.converted and len(arg.shape) != rank for arg in node.args):
             return None
         return substitute(node.value, {arg.expr: self._twin(arg, rank) for arg in node.args})
+
+    def _quantization(self, node: Node) -> Expr:
+        one_scale = all(not arg.shape for arg in node.args[1:])
+        return substitute(node.value, {node.args[0].expr: self._input(node)}) if one_scale else None
 
     def _reduction(self, node: Node) -> Expr:
         x, make = node.args[0], getattr(relax.op, node.op)

@@ -15,7 +15,7 @@ from relaxkit.tir_kernels.view import View
 
 # Longer formulas run out of registers, and gain nothing more from being fused.
 _LONGEST = 24
-_UNNAMED = (*RESHAPES, "add", "subtract", "multiply", "divide")
+_UNNAMED = (*RESHAPES, "astype", "add", "subtract", "multiply", "divide")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def grow(*sources: Node, kept_axes: int = 1) -> Tail:
     pending = sorted((user.position, user) for user in seen)
     while pending and len(region) < _LONGEST:
         node = heapq.heappop(pending)[1]
-        if not (is_elementwise(node) or keeps_axes(node, kept_axes)):
+        rescales = node.op == "astype" and (node.args[0].dtype, node.dtype) == ("int32", "float32")
+        if not (is_elementwise(node) or rescales or keeps_axes(node, kept_axes)):
             continue
         if reason := _mismatch(node, region):
             refusal = refusal or reason
@@ -56,7 +57,7 @@ def grow(*sources: Node, kept_axes: int = 1) -> Tail:
         for user in set(node.users) - seen:
             seen.add(user)
             heapq.heappush(pending, (user.position, user))
-        if node.op not in RESHAPES and node.dtype == sources[0].dtype:
+        if node.op not in RESHAPES and node.dtype in (sources[0].dtype, "float32"):
             if reason := escape(region, [node]):
                 # A residual that also feeds the next residual is no near miss.
                 refusal = refusal or (None if best and node.op == "add" else reason)
@@ -81,7 +82,7 @@ def _mismatch(node: Node, region: list[Node]) -> str | None:
         fits = same_shape if arg in region else broadcasts_to
         if not fits(arg.shape, node.shape):
             return f"{node.name!r} broadcasts {arg.name!r} from {arg.shape} to {node.shape}"
-        if arg.dtype not in (region[0].dtype, "bool"):
+        if arg.dtype not in (region[0].dtype, region[-1].dtype, "bool"):
             return f"{node.name!r} mixes {arg.dtype} with {region[0].dtype}"
     return None
 
@@ -126,7 +127,9 @@ class FormulaReader:
 
     def apply(self, source: Node, op: str, operand: Node, view: View) -> None:
         """Let `source` stand for `op(source, operand)` from now on."""
-        self.values[source] = self.add(Step(op, (self.values[source], self.operand(operand, view))))
+        self.values[source] = self.add(
+            Step(op, (self.values[source], self.operand(operand, view)), dtype=source.dtype)
+        )
 
     def add(self, step: Step) -> int:
         self.steps.append(step)

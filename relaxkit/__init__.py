@@ -13,11 +13,12 @@ _HOMES = {
     "Model": "relaxkit.runtime",
     "compile": "relaxkit.runtime",
     "from_onnx": "relaxkit.frontend",
+    "generate": "relaxkit.generation",
     "get_pipeline": "relaxkit.pipeline",
     "host_target": "relaxkit.target",
     "load": "relaxkit.runtime",
 }
-_SUBMODULES = ("backend", "passes", "tir_kernels")
+_SUBMODULES = ("backend", "debug", "passes", "tir_kernels")
 
 __all__ = ["RelaxkitError", *_HOMES]
 

@@ -16,7 +16,7 @@ from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
 from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
 
-_PRECISIONS = {"llvm": ("float32",), "cuda": ("float32", "float16")}
+_PRECISIONS = {"llvm": ("float32", "bfloat16", "int8"), "cuda": ("float32", "float16")}
 
 
 def get_pipeline(
@@ -36,6 +36,8 @@ def get_pipeline(
     fusions = [
         passes.HoistSlices(),
         passes.UseChannelsLast(),
+        passes.FuseQuantized(),
+        passes.FuseLinear4Bit(),
         passes.FuseGatedMLP(),
         passes.FuseQKV(),
         passes.FuseRoPE(),

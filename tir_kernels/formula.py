@@ -98,6 +98,10 @@ class Epilogue:
         steps.append(Step(op, tuple(range(len(self.steps) - 1, len(steps)))))
         return Epilogue(tuple(steps), tuple(operands))
 
+    def dtype(self, result: str) -> str:
+        """The type of the stored value, given the type of the kernel's own result."""
+        return result if self.steps[-1].op == "result" else self.steps[-1].dtype
+
     def __call__(self, results: Sequence[Expr], operands: Sequence[Expr] = ()) -> Expr:
         """The stored value, given one element of each result and of each operand."""
 

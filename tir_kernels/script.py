@@ -5,6 +5,7 @@ A kernel is an IRModule: `main`, and the private functions that it calls.
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -51,12 +52,17 @@ class _Function(contextlib.ExitStack):
             self.func = self._builder.get().without_attr("global_symbol").with_attr(KERNEL_ATTRS)
 
 
+@functools.cache
+def _global_var(name: str) -> tvm.ir.GlobalVar:
+    return tvm.ir.GlobalVar(name)
+
+
 class Subroutine(_Function):
     """A function that kernels share and call with pointers. Equal names must mean equal code."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name = tvm.ir.GlobalVar(name)
+        self.name = _global_var(name)
 
 
 class Kernel(_Function):
@@ -88,9 +94,10 @@ def with_variables(func: tirx.PrimFunc, inputs: int) -> tirx.PrimFunc:
     params = list(func.params)
     dims = [dim for tensor in params for dim in tensor.ty.shape]
     known = params + [dim for dim in dims if isinstance(dim, tirx.Var)]
-    params[inputs:inputs] = tirx.analysis.undefined_vars(
-        tirx.stmt_seq(*map(tirx.Evaluate, dims), func.body), known
-    )
+    # TVM's analysis takes the axes and buffers of blocks for undefined.
+    tvm_ffi.structural_walk(func.body, (tirx.IterVar, lambda axis: known.append(axis.var)))
+    free = tirx.analysis.undefined_vars(tirx.stmt_seq(*map(tirx.Evaluate, dims), func.body), known)
+    params[inputs:inputs] = filter(tvm.ir.is_prim_expr, free)
     body = func.body
     if not isinstance(body, s_tir.SBlockRealize):  # TVM's Relax passes expect a root block.
         body = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body))

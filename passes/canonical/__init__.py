@@ -2,11 +2,19 @@
 
 import tvm
 
-from relaxkit.passes.canonical import activations, affine, constants, masks, norms, shapes
+from relaxkit.passes.canonical import activations, affine, constants, masks, norms, quantized, shapes
 from relaxkit.passes.graph import Graph
 from relaxkit.passes.rule import apply_rule, graph_pass
 
-_RULES = [*constants.RULES, *shapes.RULES, *activations.RULES, *norms.RULES, *affine.RULES, *masks.RULES]
+_RULES = [
+    *constants.RULES,
+    *quantized.RULES,
+    *shapes.RULES,
+    *activations.RULES,
+    *norms.RULES,
+    *affine.RULES,
+    *masks.RULES,
+]
 # One rewrite can uncover another, but real graphs settle in two or three rounds.
 _ROUNDS = 8
 

@@ -46,13 +46,16 @@ class Site:
                 return node
         raise Refusal(f"{self.name} holds no {ops[0]}")
 
-    def epilogue_after(self, *sources: Node) -> FormulaReader:
-        """The formula of all that depends on the sources."""
+    def after(self, *sources: Node) -> list[Node]:
+        """The bindings that depend on the sources."""
         reached = list(sources)
         for node in self.nodes:
             if node not in reached and any(arg in reached for arg in node.args):
                 reached.append(node)
-        return FormulaReader(*sources).read(reached[len(sources) :])
+        return reached[len(sources) :]
+
+    def epilogue_after(self, *sources: Node) -> FormulaReader:
+        return FormulaReader(*sources).read(self.after(*sources))
 
     def require_dtype(self, *dtypes: str) -> None:
         require(self.result.dtype in dtypes, f"there is no kernel for {self.result.dtype}")

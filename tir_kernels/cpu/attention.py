@@ -13,7 +13,7 @@ from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.attention_rows import attend_by_rows, suits_rows
 from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
+from relaxkit.tir_kernels.cpu.micro import MOST_ROWS, RowSplit, Tile
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, least, product, unravel
 from relaxkit.tir_kernels.script import (
@@ -84,7 +84,7 @@ class _QueryBlock:
         self.scores = scratch("scores", _KEYS_PER_BLOCK * self.width)
         self.mixed = scratch("mixed", spec.v.shape[-1] * self.width)
         self.largest, self.total = scratch("largest", self.width), scratch("total", self.width)
-        self.offsets = scratch("offsets", machine.tile_rows(1), "int64")
+        self.offsets = scratch("offsets", MOST_ROWS, "int64")
         self.staged = [
             scratch("staged", self.width * (_KEYS_PER_BLOCK if view.varies_along(-1) else 1), view.dtype)
             if view.varies_along(-2)
@@ -192,7 +192,7 @@ class _QueryBlock:
         """c (+)= a @ b; the last queries of a sequence go one vector at a time."""
         for wide in either(self.vectors == self.machine.widest_tile):
             vectors = self.machine.widest_tile if wide else 1
-            tile = Tile(Arithmetic(self.lanes), self.machine.tile_rows(vectors), vectors)
+            tile = Tile(Arithmetic(self.machine), vectors)
             split = RowSplit(rows, tile.rows)
             with serial(1 if wide else self.vectors) as vector, serial(split.count) as t:
                 first, height = define("row", split.start(t)), split.height(t)

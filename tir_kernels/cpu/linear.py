@@ -8,22 +8,14 @@ from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, Writer, multiply
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
-from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, is_static, least, product, same, unravel
+from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product, same, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import Buffer, Kernel, define, either, scratch, serial, store
 from relaxkit.tir_kernels.view import View
 
 
-def tile_for(machine: Machine, columns: Dim, products: int = 1) -> Tile:
-    """The register tile for `products` weight matrices of `columns` each, which share every panel."""
-    vectors = (
-        machine.panel_vectors(columns * products, products) if is_static(columns) else machine.widest_tile
-    )
-    return Tile(Arithmetic(machine.lanes), machine.tile_rows(vectors), vectors)
-
-
 def linear(
-    machine: Machine,
+    math: Arithmetic,
     x: View,
     columns: int,
     out_shape: Shape,
@@ -34,21 +26,27 @@ def linear(
 
     With two products, each panel holds the same columns of two matrices, and the epilogue gets both sums.
     """
-    tile = tile_for(machine, columns, products)
-    depth, part = x.shape[-1], tile.width // products
+    tile = Tile.fitting(math, columns, products)
+    rows, depth, part = product(x.shape[:-1]), x.shape[-1], tile.width // products
     panels = ceil_div(columns, part)
     with Kernel() as kernel:
-        left = kernel.input("x", x.base)
-        right = kernel.input("weights", (panels, depth, tile.width))
+        left = kernel.input("x", x.base, x.dtype)
+        right = kernel.input("weights", (panels, math.right_words(depth), tile.width), math.word)
         operands = kernel.operands(epilogue.operands)
-        writer = Writer(epilogue, operands, kernel.output("out", out_shape), columns, machine.lanes)
+        out = kernel.output("out", out_shape, epilogue.dtype(math.result))
+        writer = Writer(epilogue, operands, out, columns, math.lanes)
+        if math.word != "float32":
+            source, words = left, math.left_words(depth)
+            left = math.staging_buffer(rows * words)
+            for row in tasks(rows, rows * depth):
+                math.stage(source, define("start", x.offset(row, 0)), depth, left, row * words)
+            x = View.of((rows, words))
         multiply(
-            machine,
             tile,
             batches=1,
-            rows=product(x.shape[:-1]),
+            rows=rows,
             panels=panels,
-            depth=Depth.contiguous(depth, tile, machine),
+            depth=Depth.contiguous(depth, tile),
             left=left,
             row_offset=lambda _, row: x.offset(row, 0),
             right=right,
@@ -68,7 +66,7 @@ def matmul(
     The leading axes broadcast. b is packed first, once for each of its own matrices.
     """
     *own_batch, depth, columns = b.shape
-    tile = tile_for(machine, columns)
+    tile = Tile.fitting(Arithmetic(machine), columns)
     panels = ceil_div(columns, tile.width)
     matrix_words = product([panels, depth, tile.width])
     if same(product(own_batch), 1):
@@ -84,12 +82,11 @@ def matmul(
         packed = scratch("packed", product(own_batch) * matrix_words + 1)
         _pack(machine, b, right, packed, tile.width)
         multiply(
-            machine,
             tile,
             batches=product(batch),
             rows=rows,
             panels=panels,
-            depth=Depth.contiguous(depth, tile, machine),
+            depth=Depth.contiguous(depth, tile),
             left=left,
             row_offset=lambda at, row: a.offset(at, row, 0) if batch else a.offset(row, 0),
             right=packed,

@@ -34,19 +34,3 @@ class Machine:
     def widest_tile(self) -> int:
         """Vectors in a row of the best register tile: 6×4 with 32 registers, 6×2 with 16."""
         return self.registers // 8
-
-    def tile_rows(self, vectors: int) -> int:
-        """Accumulators get the registers left by one row of weights and two broadcasts.
-
-        More than eight rows would run out of registers for their addresses.
-        """
-        return min(8, (self.registers - vectors - 2) // vectors)
-
-    def panel_vectors(self, columns: int, multiple_of: int = 1) -> int:
-        """The tile width that wastes least: padding costs products, and a narrow tile costs loads."""
-
-        def cost(vectors: int) -> float:
-            padded = -(-columns // (vectors * self.lanes)) * vectors
-            return padded * (1 + 0.4 / vectors)
-
-        return min(range(multiple_of, self.widest_tile + 1, multiple_of), key=cost)

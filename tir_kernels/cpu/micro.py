@@ -7,14 +7,16 @@ Each tile shape is compiled once in a program, as a private function that the ke
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
+from relaxkit.tir_kernels.cpu.blockwise import Blockwise
 from relaxkit.tir_kernels.cpu.loops import load, splat
-from relaxkit.tir_kernels.dims import Dim, ceil_div, least, most
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, most
 from relaxkit.tir_kernels.script import (
     Buffer,
     Expr,
@@ -31,6 +33,8 @@ from relaxkit.tir_kernels.script import (
     when,
 )
 
+# More rows would run out of registers for their addresses.
+MOST_ROWS = 8
 _CACHE_LINE = 64
 _INTEGERS = ("a_step", "a_segment", "b_step", "c_step", "segments", "depth", "accumulate", "ahead_step")
 
@@ -40,8 +44,27 @@ class Tile:
     """Up to `rows` × `vectors` accumulator registers."""
 
     arithmetic: Arithmetic
-    rows: int
     vectors: int
+
+    @staticmethod
+    def fitting(arithmetic: Arithmetic, columns: Dim, products: int = 1) -> "Tile":
+        """The tile for `products` weight matrices of `columns` each, which share every panel.
+
+        It is the one that wastes least: padding costs products, and a narrow tile costs loads.
+        """
+        widest = arithmetic.machine.widest_tile
+
+        def cost(vectors: int) -> float:
+            return ceil_div(columns * products, vectors * arithmetic.lanes) * (vectors + 0.4)
+
+        choices = range(products, widest + 1, products)
+        return Tile(arithmetic, min(choices, key=cost) if is_static(columns) else widest)
+
+    @property
+    def rows(self) -> int:
+        """The sums get the registers left by one row of weights and two broadcasts."""
+        free = self.arithmetic.machine.registers - self.arithmetic.spare_registers - self.vectors - 2
+        return min(MOST_ROWS, free // self.vectors)
 
     @property
     def width(self) -> int:
@@ -98,7 +121,7 @@ class RowSplit:
 
 
 def _arguments(math: Arithmetic) -> list[Expr]:
-    dtypes = (math.word, "int64", math.word, math.sum, "uint8")
+    dtypes = (math.word, "int64", math.word, math.result, "uint8")
     pointers = map(pointer_argument, ("a", "rows", "b", "c", "ahead"), dtypes)
     return [*pointers, *(T.arg(name, T.int64()) for name in _INTEGERS)]
 
@@ -116,38 +139,91 @@ def _any_height(tile: Tile) -> Subroutine:
 
 @functools.cache
 def _fixed_height(tile: Tile, height: int) -> Subroutine:
-    routine = _product(tile, height)
+    with Subroutine(f"tile_{tile.arithmetic.name}_{height}x{tile.width}") as routine:
+        body = _TileProduct(tile, height)
+        with tile.arithmetic.declared():
+            body.emit()
     schedule = s_tir.Schedule(routine.func)
-    for block in ("resume", "clear", "update", "store"):
+    for block in body.blocks:
         schedule.unroll(schedule.get_loops(schedule.get_sblock(block))[-1])
     routine.func = schedule.mod["main"]
     return routine
 
 
-def _product(tile: Tile, height: int) -> Subroutine:
-    math, lanes = tile.arithmetic, tile.arithmetic.lanes
-    with Subroutine(f"tile_{math.name}_{height}x{tile.width}") as routine:
-        a, rows, b, c, ahead, *integers = _arguments(math)
-        a_step, a_segment, b_step, c_step, segments, depth, accumulate, ahead_step = integers
-        math.declare()
-        # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
-        sums = [named("sums", T.alloc_buffer([height], f"{math.sum}x{lanes}")) for _ in range(tile.vectors)]
+class _TileProduct:
+    """The micro-kernel for one height. Its loops over rows are unrolled, so that the sums are registers."""
 
-        for resume in either(accumulate != 0):
-            with serial(height) as i, T.sblock("resume" if resume else "clear"):
-                for j, column in enumerate(sums):
-                    zero = splat(tirx.const(0, math.sum), lanes)
-                    store(column, i, load(c, i * c_step + j * lanes, lanes) if resume else zero)
-        with serial(segments) as s, serial(depth) as k:
-            step = s * depth + k
-            for line in range(tile.prefetches):
-                wanted = address(ahead, step * ahead_step + line * _CACHE_LINE)
-                T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", wanted, 0, 2, 1))  # Read, into L2.
-            with serial(height) as i, T.sblock("update"):
-                left = splat(a[rows[i] + s * a_segment + k * a_step], lanes)
-                for j, column in enumerate(sums):
-                    store(column, i, math.dot(column[i], left, load(b, step * b_step + j * lanes, lanes)))
-        with serial(height) as i, T.sblock("store"):
-            for j, column in enumerate(sums):
-                store(c, span(i * c_step + j * lanes, lanes), column[i])
-    return routine
+    def __init__(self, tile: Tile, height: int) -> None:
+        self.tile, self.height, self.math, self.lanes = tile, height, tile.arithmetic, tile.arithmetic.lanes
+        self.a, self.rows, self.b, self.c, self.ahead, *integers = _arguments(self.math)
+        self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
+        self.segments, self.depth, self.accumulate, self.ahead_step = integers[4:]
+        self.blocks: list[str] = []
+        # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
+        dtype = f"{self.math.sum}x{self.lanes}"
+        self.sums = [named("sums", T.alloc_buffer([height], dtype)) for _ in range(tile.vectors)]
+
+    def emit(self) -> None:
+        if isinstance(self.math, Blockwise):
+            return self._emit_blockwise(self.math)
+        zero = splat(tirx.const(0, self.math.sum), self.lanes)
+        for resume in either(self.accumulate != 0):
+            for i, j in self._each("resume" if resume else "clear"):
+                store(self.sums[j], i, self.c[self._place(i, j)] if resume else zero)
+        with serial(self.segments) as s, serial(self.depth) as k:
+            self._step(s * self.a_segment + k * self.a_step, s * self.depth + k)
+        for i, j in self._each("store"):
+            store(self.c, self._place(i, j), self.sums[j][i])
+
+    def _emit_blockwise(self, math: Blockwise) -> None:
+        """Each segment is one block, whose sums are scaled and added to `c`."""
+        with when(self.accumulate == 0):
+            for i, j in self._each("clear"):
+                store(self.c, self._place(i, j), splat(tirx.const(0, math.result), self.lanes))
+        with serial(self.segments) as s:
+            a_start, b_start = s * self.a_segment, s * (math.right_header + self.depth)
+
+            def left_header(i: Dim) -> list[Expr]:
+                return [self._left(i, a_start + word) for word in range(math.left_header)]
+
+            for i, j in self._each("begin"):
+                store(self.sums[j], i, math.initial(left_header(i)))
+            for word in range(math.right_header):
+                self._prefetch(b_start + word)
+            with serial(self.depth) as k:
+                self._step(a_start + math.left_header + k * math.parts, b_start + math.right_header + k)
+            for i, j in self._each("scale"):
+                right_header = [self._right(b_start + word, j) for word in range(math.right_header)]
+                place = self._place(i, j)
+                store(
+                    self.c,
+                    place,
+                    math.add_block(self.c[place], self.sums[j][i], left_header(i), right_header),
+                )
+
+    def _step(self, a_word: Dim, b_row: Dim) -> None:
+        self._prefetch(b_row)
+        for part in range(self.math.parts):
+            for i, j in self._each(f"update{part}"):
+                right = self.math.unpack(self._right(b_row, j), part)
+                store(self.sums[j], i, self.math.dot(self.sums[j][i], self._left(i, a_word + part), right))
+
+    def _prefetch(self, b_row: Dim) -> None:
+        for line in range(self.tile.prefetches):
+            wanted = address(self.ahead, b_row * self.ahead_step + line * _CACHE_LINE)
+            T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", wanted, 0, 2, 1))  # Read, into L2.
+
+    def _each(self, block: str) -> Iterator[tuple[Dim, int]]:
+        self.blocks.append(block)
+        with serial(self.height) as i, T.sblock(block):
+            for j in range(self.tile.vectors):
+                yield i, j
+
+    def _left(self, i: Dim, word: Dim) -> Expr:
+        return splat(self.a[self.rows[i] + word], self.lanes)
+
+    def _right(self, row: Dim, j: int) -> Expr:
+        return load(self.b, row * self.b_step + j * self.lanes, self.lanes)
+
+    def _place(self, i: Dim, j: int) -> Expr:
+        return span(i * self.c_step + j * self.lanes, self.lanes)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from relaxkit.tir_kernels.cpu.blockwise import Blockwise
 from relaxkit.tir_kernels.cpu.loops import elements, tasks
-from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, choose, is_static, least, most, same, unravel
 from relaxkit.tir_kernels.formula import Epilogue
@@ -28,9 +28,10 @@ Finish = Callable[[Dim, Dim, Dim, Callable[[Dim], Expr]], None]
 
 @dataclass(frozen=True, eq=False)
 class Depth:
-    """The K axis of the left operand, in words: `blocks` of `segments` of `run` neighbours.
+    """The K axis: `blocks` of `segments` of `run` steps. Strides count words of the left operand.
 
-    The micro-kernel is called once for each block. `total` may cut the last block short.
+    The micro-kernel is called once for each block. `total` is the length of a packed column, with a
+    `header` before each segment; it may cut the last block short.
     """
 
     total: Dim
@@ -39,22 +40,28 @@ class Depth:
     segment_stride: Dim = 0
     blocks: Dim = 1
     block_stride: Dim = 0
+    header: int = 0
 
     @staticmethod
-    def contiguous(total: Dim, tile: Tile, machine: Machine) -> "Depth":
-        deepest = block_words(tile, machine)
+    def contiguous(values: Dim, tile: Tile) -> "Depth":
+        """One row of `values` neighbours."""
+        math = tile.arithmetic
+        total, deepest = math.right_words(values), block_words(tile)
+        if isinstance(math, Blockwise):
+            return Depth(
+                total, math.steps, ceil_div(values, math.block), math.left_words(1), header=math.right_header
+            )
         blocks = most(ceil_div(total, deepest), 1)
         run = ceil_div(total, blocks) if is_static(total) else deepest
         return Depth(total, run, blocks=blocks, block_stride=run)
 
 
-def block_words(tile: Tile, machine: Machine) -> int:
+def block_words(tile: Tile) -> int:
     """The depth at which a block fills a quarter of L2: it shares that with the next block and the rows."""
-    return machine.cache_bytes // 4 // (4 * tile.width)
+    return tile.arithmetic.machine.cache_bytes // 4 // (4 * tile.width)
 
 
 def multiply(
-    machine: Machine,
     tile: Tile,
     *,
     batches: Dim,
@@ -67,13 +74,13 @@ def multiply(
     batch_offset: Callable[[Dim], Dim],
     finish: Finish,
 ) -> None:
-    """Emit `batches` products. Row r of batch b starts at left[row_offset(b, r)], its panels at
-    right[batch_offset(b)]."""
+    """Emit `batches` products. Row r of batch b starts at word `row_offset(b, r)` of `left`,
+    and its panels at word `batch_offset(b)` of `right`."""
     width, one_block = tile.width, same(depth.blocks, 1)
-    panel_words, block_steps = depth.total * width, depth.run * depth.segments
+    panel_words, block_steps = depth.total * width, (depth.header + depth.run) * depth.segments
     split = RowSplit(rows, tile.rows)
     per_task = 1 if one_block else _TILES_PER_BLOCK
-    bands = define("bands", most(ceil_div(rows, _band_rows(machine, tile, panels * panel_words)), 1))
+    bands = define("bands", most(ceil_div(rows, _band_rows(tile, panels * panel_words)), 1))
     groups = define("groups", ceil_div(split.count, bands * per_task))
 
     # Fewer than four rows take as long as four: the weights must still be read.
@@ -87,7 +94,7 @@ def multiply(
         weights = define("weights", batch_offset(batch) + panel * panel_words)
         sharers = groups if one_block else most(count, 1)
         ahead_step = define("ahead_step", least(ceil_div(4 * width, sharers), 64 * tile.prefetches))
-        sums = scratch("sums", per_task * tile.rows * width, tile.arithmetic.sum)
+        sums = scratch("sums", per_task * tile.rows * width, tile.arithmetic.result)
         offsets = scratch("offsets", tile.rows, "int64")
 
         with serial(depth.blocks) as block, serial(count) as t:
@@ -96,13 +103,13 @@ def multiply(
                 store(offsets, i, row_offset(batch, start + i))
             here = weights + block * block_steps * width
             run = depth.run if depth.segments > 1 else least(depth.run, depth.total - block * depth.run)
-            upcoming = here + run * depth.segments * width
+            upcoming = here + (depth.header + run) * depth.segments * width
             if not one_block:  # The next task starts this panel again, unless it is the band's last.
                 upcoming = choose(tirx.all(block == depth.blocks - 1, group < groups - 1), weights, upcoming)
             ahead = least((group if one_block else t) * ahead_step // 4, width) * block_steps
             tile.multiply(
                 height,
-                address(left, block * depth.block_stride),
+                address(left, block * depth.block_stride * tile.arithmetic.elements_per_word),
                 offsets,
                 address(right, here),
                 address(sums, t * tile.rows * width),
@@ -117,10 +124,10 @@ def multiply(
                 finish(batch, start + i, panel, lambda j: sums[(t * tile.rows + i) * width + j])  # noqa: B023
 
 
-def _band_rows(machine: Machine, tile: Tile, weight_words: Dim) -> Dim:
+def _band_rows(tile: Tile, weight_words: Dim) -> Dim:
     """Rows that pass under every panel before the next rows start."""
     # Weights that all fit in L2 are reread for free, and the output is then written row after row.
-    return choose(weight_words * 4 <= machine.cache_bytes // 4, 8 * tile.rows, 64 * tile.rows)
+    return choose(weight_words * 4 <= tile.arithmetic.machine.cache_bytes // 4, 8 * tile.rows, 64 * tile.rows)
 
 
 class Writer:

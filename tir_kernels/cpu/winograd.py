@@ -11,9 +11,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.linear import tile_for
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.loops import load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, Writer, multiply
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, product, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
@@ -37,8 +38,11 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _TRANSFORM_COST, _WEIGHT_COST = 110, 10
 
 
-def patch_size(machine: Machine, window: Window) -> int | None:
-    """The side of the output patch that is fastest for one image, or None if the direct form is."""
+def patch_size(machine: Machine, window: Window, direct_speed: float = 1) -> int | None:
+    """The side of the output patch that is fastest for one image, or None if the direct form is.
+
+    `direct_speed` is how much faster than in float32 the direct form would multiply.
+    """
     inputs, outputs = window.channels, window.out_channels
     plain = window.kernel == (3, 3) and window.strides == window.dilation == (1, 1) and window.groups == 1
     if not plain or inputs % machine.lanes or outputs % machine.lanes:
@@ -48,7 +52,7 @@ def patch_size(machine: Machine, window: Window) -> int | None:
 
     def cost(side: int | None) -> float:
         if side is None:
-            return 9 * inputs * outputs * max(product(size), _WEIGHT_COST)
+            return 9 * inputs * outputs * max(product(size), _WEIGHT_COST) / direct_speed
         patches = ceil_div(size[0], side) * ceil_div(size[1], side)
         products = inputs * outputs * max(patches, _WEIGHT_COST)
         return (side + 2) ** 2 * (products + patches * (inputs + outputs) * _TRANSFORM_COST)
@@ -71,7 +75,7 @@ def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
     """main(x, packed weights, *operands, out)."""
     inputs, outputs, points = window.channels, window.out_channels, (side + 2) ** 2
-    tile = tile_for(machine, outputs)
+    tile = Tile.fitting(Arithmetic(machine), outputs)
     panels = ceil_div(outputs, tile.width)
     grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
     patches = product(grid)
@@ -86,12 +90,11 @@ def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) ->
         _transform_image(machine, window, side, grid, image, spread)
         product_writer = Writer(NO_EPILOGUE, [], products, outputs, machine.lanes)
         multiply(
-            machine,
             tile,
             batches=points,
             rows=patches,
             panels=panels,
-            depth=Depth.contiguous(inputs, tile, machine),
+            depth=Depth.contiguous(inputs, tile),
             left=spread,
             row_offset=lambda point, patch: (patch * points + point) * inputs,
             right=weights,

@@ -3,12 +3,14 @@
 from relaxkit import weight_transforms
 from relaxkit.passes.fuse_conv import read_window
 from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, require
+from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
 from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site
-from relaxkit.tir_kernels.cpu.conv import conv, merged_groups
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
+from relaxkit.tir_kernels.cpu.conv import conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
-from relaxkit.tir_kernels.cpu.linear import tile_for
 from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.winograd import patch_size, transforms, winograd
 from relaxkit.weights import derive
 
@@ -25,16 +27,17 @@ def lower_conv(site: Site) -> Expr:
     if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
         packed = derive(weight_transforms.pack_depthwise, weights.expr)
         return site.call(depthwise, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
-    merged = merged_groups(machine, window)
-    width = tile_for(machine, window.out_channels // merged).width
-    if side := patch_size(machine, window):
-        matrix = transforms(side)[1].tolist()
+    exact, math = Arithmetic(machine), arithmetic_for(site, window.channels)
+    math, merged = math if supports(math, window) else exact, merged_groups(machine, window)
+    # Winograd stays in float32, where its rounding is small, and can still beat a lower precision.
+    if side := patch_size(machine, window, math.speed if math.is_native else 1):
+        matrix, width = transforms(side)[1].tolist(), Tile.fitting(exact, window.out_channels).width
         packed = derive(weight_transforms.pack_winograd, weights.expr, matrix=matrix, width=width)
         return site.call(winograd, machine, window, side, tail.epilogue, args=[x, packed, *tail.operands])
-    packed = derive(
-        weight_transforms.pack_conv, weights.expr, groups=window.groups, merged=merged, width=width
-    )
-    return site.call(conv, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
+    taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
+    width = Tile.fitting(math, window.out_channels // merged).width
+    packed = derive(weight_transforms.pack_taps, as_words(math, taps), width=width)
+    return site.call(conv, math, window, tail.epilogue, args=[x, packed, *tail.operands])
 
 
 @register_kernel(*POOLS)

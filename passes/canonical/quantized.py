@@ -1,0 +1,74 @@
+"""A product of two dequantized tensors is an integer product, rescaled."""
+
+import math
+
+from tvm import relax
+
+from relaxkit import weight_transforms
+from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node
+from relaxkit.weights import derive
+
+# Sums of this many products of two 9-bit differences fit in an int32.
+_DEEPEST = 2**31 // 255**2
+
+
+def multiply_integers(graph: Graph, node: Node) -> Expr:
+    """((a - a₀) s) @ ((w - w₀) t) = ((a - a₀) @ (w - w₀)) s t, where s and t do not vary along the sum."""
+    x, weights = node.args
+    transposed = node.op == "matmul" and weights.op == "permute_dims" and len(weights.shape) == 2
+    source = weights.args[0] if transposed else weights
+    if (
+        not (_dequantizes_bytes(x) and _dequantizes_bytes(source))
+        or node.dtype != "float32"
+        or node.known_shape is None
+    ):
+        return None
+    if any(arg.op != "constant" for arg in source.args) or any(set(arg.shape) - {1} for arg in x.args[1:]):
+        return None
+    if node.op == "matmul":
+        plain, channel = len(source.shape) == 2, int(not transposed)
+    else:  # Depthwise products are too short to gain.
+        plain = (
+            node.attrs.groups == 1
+            and node.attrs.kernel_layout.startswith("OI")
+            and node.attrs.out_layout.startswith("NC")
+        )
+        channel = 0
+    per_channel = any(arg.scalar is None for arg in source.args[1:])
+    if not plain or (per_channel and source.axis(source.attrs.axis) != channel):
+        return None
+    if math.prod(source.shape) > _DEEPEST * source.shape[channel]:
+        return None
+
+    op, (values, scale, zero) = relax.op, (arg.expr for arg in source.args)
+    along = [-1] if node.op == "matmul" else [-1] + [1] * (len(source.shape) - 1)
+    left = op.astype(x.args[0].expr, "int32") - op.astype(op.reshape(x.args[2].expr, []), "int32")
+    right = op.astype(op.permute_dims(values) if transposed else values, "int32") - op.astype(
+        op.reshape(zero, along), "int32"
+    )
+    if node.op == "matmul":
+        total = op.matmul(left, right)
+    else:
+        options = {name: list(getattr(node.attrs, name)) for name in ("strides", "padding", "dilation")}
+        total, along = getattr(op.nn, node.op)(left, right, **options), along[:-1]
+    factor = graph.emit(op.reshape(x.args[1].expr, []) * op.reshape(scale, along)).expr
+    return op.astype(total, "float32") * factor
+
+
+def _dequantizes_bytes(node: Node) -> bool:
+    if node.op != "dequantize" or any(arg.known_shape is None for arg in node.args):
+        return False
+    return node.args[0].dtype in ("int8", "uint8") and node.args[2].dtype == node.args[0].dtype
+
+
+def fold(graph: Graph, node: Node) -> Expr:
+    if any(arg.op != "constant" for arg in node.args) or not node.shape:
+        return None
+    sources = (arg.expr for arg in node.args)
+    return derive(
+        getattr(weight_transforms, node.op), *sources, axis=node.axis(node.attrs.axis), dtype=node.dtype
+    )
+
+
+# In this order: weights are only dequantized for good where no integer product has taken them.
+RULES = [(("quantize",), fold), (("matmul", *CONVOLUTIONS), multiply_integers), (("dequantize",), fold)]
