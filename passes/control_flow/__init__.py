@@ -4,9 +4,17 @@ import tvm
 from tvm import relax
 
 from relaxkit.passes.control_flow.assertions import LowerAssertions
+from relaxkit.passes.control_flow.branches import OutlineBranches
+from relaxkit.passes.control_flow.recursion import FlattenTailCalls
 
 
 def NormalizeControlFlow() -> tvm.transform.Pass:
     """Put pure code into DataflowBlocks, where it can be fused."""
-    steps = [relax.transform.ConvertToDataflow(1), LowerAssertions()]
+    steps = [
+        relax.transform.LambdaLift(),
+        FlattenTailCalls(),
+        OutlineBranches(),
+        relax.transform.ConvertToDataflow(1),
+        LowerAssertions(),
+    ]
     return tvm.transform.Sequential(steps, name="NormalizeControlFlow")

@@ -17,6 +17,7 @@ from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
 from relaxkit.frontend.symbols import Condition, Dim, Symbols
 from relaxkit.frontend.tensors import MAX_RANK
+from relaxkit.passes.control_flow.closures import symbolic_variables
 
 # Tensors of up to this many elements are folded at import; larger ones are left to the pipeline.
 FOLD_LIMIT = 4096
@@ -138,6 +139,10 @@ class Scope:
 
     bindings: list[relax.Binding] = field(default_factory=list)
     first_checks: list[relax.Expr] = field(default_factory=list)
+    last_checks: list[relax.Expr] = field(default_factory=list)
+    compared: set[tuple[Value, str]] = field(default_factory=set)
+    # The symbolic variables that are defined here.
+    dimensions: set[tirx.Var] = field(default_factory=set)
     required: dict[int, Condition] = field(default_factory=dict)
     materialized: dict[Value, relax.Expr] = field(default_factory=dict)
 
@@ -166,11 +171,14 @@ class Builder:
     @contextlib.contextmanager
     def scope(self, params: Sequence[relax.Var] = ()) -> Iterator[Scope]:
         token = _current.set(self)
-        self._scopes.append(scope := Scope())
+        dimensions = {var for param in params for var in symbolic_variables(param.ty)}
+        self._scopes.append(scope := Scope(dimensions=dimensions))
         self.blocks.begin_scope(list(params) or None)
         tvm_private.begin_block(self.blocks)
         try:
             yield scope
+            for check in scope.last_checks:
+                self.blocks.emit(check, "check")
         finally:
             body = tvm_private.end_block(self.blocks)
             tvm_private.begin_block(self.blocks)
@@ -184,6 +192,11 @@ class Builder:
     def bind(self, expr: relax.Expr) -> relax.Var:
         return self.blocks.emit(expr, self.node_name)
 
+    def producer(self, expr: relax.Expr | None, operator: str) -> relax.Call | None:
+        """The call of `operator` that made a variable, if one did."""
+        call = self.blocks.lookup_binding(expr) if isinstance(expr, relax.Var) else None
+        return call if isinstance(call, relax.Call) and call.op.same_as(tvm.ir.Op.get(operator)) else None
+
     def wrap(self, expr: relax.Expr, sources: frozenset[str] = frozenset()) -> Value:
         """The value of an expression whose shape is known."""
         if not isinstance(expr, relax.Var):
@@ -196,6 +209,9 @@ class Builder:
         return Value(shape, str(ty.dtype), stored=expr, sources=sources)
 
     def materialize(self, value: Value) -> relax.Expr:
+        if value.array is not None and value.array.size == 0:
+            # TVM cannot read an empty constant back from a built module.
+            return self.bind(relax.op.zeros(shape_expr(value.shape), value.dtype))
         if value.stored is None and value.is_constant:
             value.stored = relax.const(tvm.runtime.tensor(value.array))
         if value.stored is not None and str(value.stored.ty.dtype) == value.dtype:
@@ -240,6 +256,31 @@ class Builder:
         else:
             self.blocks.emit(check, "check")
 
+    def require_all_equal(self, x: Value, expected: Dim, need: str) -> None:
+        """Check every element, but only as the scope ends: no memory access may rely on it."""
+        scope, expected = self._scopes[-1], self.symbols.simplify(expected)
+        if x.small is not None:
+            for item in x.small.reshape(-1).tolist():
+                self.unify(item, expected, need)
+        elif (key := (x, sym.show(expected))) not in scope.compared:
+            scope.compared.add(key)
+            flat = relax.op.astype(relax.op.flatten(x.expr), "int64")
+            differs = relax.op.astype(relax.op.not_equal(flat, scalar(expected).expr), "int64")
+            (count,) = self.read_dims(self.wrap(relax.op.sum(differs, keepdims=True), x.sources))
+            scope.last_checks.append(relax.op.assert_op(count < 1, format=f"{self.node_label} needs {need}"))
+
+    def visible(self) -> set[tirx.Var]:
+        """The symbolic variables that can be used here."""
+        return set().union(*(scope.dimensions for scope in self._scopes))
+
+    def sees(self, dim: Dim) -> bool:
+        return all(any(var in scope.dimensions for scope in self._scopes) for var in sym.variables(dim))
+
+    def match(self, value: relax.Expr, ty: relax.Type) -> relax.Var:
+        """Define the new symbolic variables in `ty` from the shape of a value."""
+        self._scopes[-1].dimensions.update(symbolic_variables(ty))
+        return self.blocks.match_cast(value, ty, self.node_name)
+
     def unify(self, a: Dim, b: Dim, what: str, broadcasting: bool = False) -> Dim:
         """Require two dimensions to be equal, and return the simpler."""
         if sym.identical(a, b):
@@ -267,7 +308,7 @@ class Builder:
         dims = self.new_dims(vector.shape[0], vector.sources, largest)
         ty = relax.ShapeType(ndim=len(dims))
         shape = self.bind(relax.call_pure_packed("vm.builtin.tensor_to_shape", vector.expr, ty_args=ty))
-        self.blocks.match_cast(shape, relax.ShapeType(dims), self.node_name)
+        self.match(shape, relax.ShapeType(dims))
         return dims
 
     def private_function(

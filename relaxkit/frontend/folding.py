@@ -94,6 +94,8 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {
     "floor": (np.floor, _keeping_whole(tirx.floor, lambda whole: whole)),
     "ceil": (np.ceil, _keeping_whole(tirx.ceil, lambda whole: whole)),
     "sqrt": (np.sqrt, tirx.sqrt),
+    "log": (np.log, None),
+    "round": (np.round, None),
     "where": (np.where, lambda condition, a, b: current().symbols.select(condition, a, b)),
 }
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")

@@ -1,13 +1,13 @@
 """An ONNX model that has been read, with its signature."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnx
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 
 from relaxkit.errors import RelaxkitError
 from relaxkit.frontend import graphs, tensors
@@ -58,26 +58,6 @@ class OnnxModel:
         for info in self.inputs:
             expect(info.dtype, f"input {info.name!r} has no element type")
 
-    def external_files(self) -> list[Path]:
-        """The files beside the model that hold its tensors."""
-        stored = (t for t in _tensors_in(self.proto) if t.data_location == onnx.TensorProto.EXTERNAL)
-        return sorted({tensors.external_file(t, self.path)[0] for t in stored if t.name not in self.weights})
-
-    def skeleton(self) -> onnx.ModelProto:
-        """A copy that lacks the data of `weights` and needs no other file."""
-        copy = onnx.ModelProto()
-        _copy_fields(self.proto, copy, "graph")
-        _copy_fields(self.proto.graph, copy.graph, "initializer")
-        for tensor in self.proto.graph.initializer:
-            bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
-            copy.graph.initializer.append(bare if tensor.name in self.weights else tensor)
-        for tensor in _tensors_in(copy):
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                tensor.CopyFrom(
-                    onnx.numpy_helper.from_array(tensors.to_array(tensor, self.path), tensor.name)
-                )
-        return copy
-
     def to_relax(
         self,
         *,
@@ -124,19 +104,3 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in _NO_NAME else str(dim.dim_param)
-
-
-def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from proto.graph.initializer
-    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    while nodes:
-        node = nodes.pop()
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for graph in graphs.subgraphs(node):
-            yield from graph.initializer
-            nodes += graph.node
-
-
-def _copy_fields(source: Message, target: Message, skipped: str) -> None:
-    fields = {field.name: value for field, value in source.ListFields() if field.name != skipped}
-    target.MergeFrom(type(source)(**fields))

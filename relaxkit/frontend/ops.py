@@ -171,7 +171,23 @@ def elementwise(name: str, *operands: Any) -> Value:
     shape = broadcast_shapes(*(value.shape for value in values))
     if (folded := fold(name, values)) is not None:
         return folded
+    if name == "equal" and dtype == "bool":
+        # TVM compares booleans with a floating-point instruction, which LLVM rejects.
+        values = [cast(value, "uint8") for value in values]
     return apply(getattr(relax.op, name), *(aligned(value, shape) for value in values))
+
+
+def combine(name: str, operands: Sequence[Value]) -> Value:
+    """An elementwise operator over any number of operands, from left to right."""
+    return functools.reduce(functools.partial(elementwise, name), operands)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The highest power's coefficient comes first."""
+    result = constant(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        result = add(multiply(result, x), coefficient)
+    return result
 
 
 def _number(item: Any, dtype: str) -> Value:
@@ -306,6 +322,8 @@ def matmul(a: Value, b: Value) -> Value:
     a, b = view(a, [*a.shape[:-1], depth]), view(b, replaced(b.shape, inner, depth))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (aligned(x, [*batch, *x.shape[-2:]]) for x in (a, b))
+    if is_empty([depth]):
+        return full([*batch, *a.shape[-2:-1], *b.shape[inner + 1 :]], 0, a.dtype)
     return apply(relax.op.matmul, a, b)
 
 

@@ -46,6 +46,10 @@ def equals(a: Dim, b: Dim) -> Condition:
     return tirx.EQ(prim(a), prim(b))
 
 
+def any_of(*conditions: Condition) -> Condition:
+    return tirx.any(*map(prim, conditions))
+
+
 def identical(a: Dim, b: Dim) -> bool:
     """Whether the two are spelt alike."""
     if is_symbolic(a) and is_symbolic(b):

@@ -1,15 +1,24 @@
 """ONNX operators to Relax, one family a file. `stock` lists those left to TVM's own converters."""
 
 from relaxkit.frontend.converters import (  # noqa: F401
+    attention,
+    control,
     convolution,
     elementwise,
     indexing,
     linear,
+    microsoft_attention,
     normalization,
     pooling,
     quantization,
+    recurrent,
     reductions,
+    resize,
+    sampling,
+    selection,
+    sequences,
     shapes,
+    signals,
     stock,
 )
 from relaxkit.frontend.converters.registry import CONVERTERS, Subgraph

@@ -1,5 +1,6 @@
 """Convolutions."""
 
+import math
 from typing import Any
 
 from tvm import relax
@@ -10,7 +11,7 @@ from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.converters.shapes import padded
 from relaxkit.frontend.converters.windows import make_window
 from relaxkit.frontend.errors import expect
-from relaxkit.frontend.integers import sizes
+from relaxkit.frontend.integers import constant_integers, sizes
 
 Ints = list[int] | None
 
@@ -108,6 +109,33 @@ def conv_transpose(
         sizes([want - before - after], "the size of the output")
         widths.append((-before, current().symbols.simplify(want - after - have)))
     return _biased(padded(y, widths, constant(0, y.dtype)), bias)
+
+
+@converter("Col2Im")
+def columns_to_image(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Value:
+    """A transposed convolution whose weight puts each element of a block in its place."""
+    image, block = (
+        constant_integers(image_shape, "image_shape"),
+        constant_integers(block_shape, "block_shape"),
+    )
+    expect(x.rank == 3 and min(block) > 0, "the input must have rank 3, and the block a size")
+    window = make_window(Value((1, 1, *image), x.dtype), block, strides, dilations, pads)
+    steps, size = window.output_sizes(image), math.prod(block)
+    columns = ops.reshape(ops.reshape(x, [x.shape[0], -1, size, x.shape[2]]), [-1, size, *steps])
+    places = ops.arange(0, size)
+    weight = ops.view(ops.cast(ops.equal(ops.unsqueeze(places, 1), places), x.dtype), [size, 1, *block])
+    geometry = zip(image, window.before, window.after, window.spans, window.strides, strict=True)
+    spare = [(n + before + after - span) % stride for n, before, after, span, stride in geometry]
+    y = conv_transpose(columns, weight, dilations=dilations, output_padding=spare, pads=pads, strides=strides)
+    return ops.reshape(y, [x.shape[0], -1, *image])
 
 
 def _phase_weights(

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons, activations and casts."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +61,7 @@ def _unary(name: str, x: Value) -> Value:
 
 
 def _variadic(name: str, *operands: Value) -> Value:
-    return functools.reduce(functools.partial(ops.elementwise, name), operands)
+    return ops.combine(name, operands)
 
 
 _FORMS: list[tuple[dict[str, str], Callable[..., Value]]] = [
@@ -109,7 +110,9 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
         rest, divisor = tirx.call_pure_extern(str(a.dtype), name, a(*index), b(*index)), b(*index)
         if fmod:
             return rest
-        shifted = tirx.Select(tirx.NE(rest < 0, divisor < 0), rest + divisor, rest)
+        shifted = tirx.Select(
+            tirx.any(tirx.all(rest < 0, divisor > 0), tirx.all(rest > 0, divisor < 0)), rest + divisor, rest
+        )
         return tirx.Select(rest == 0, tirx.copysign(rest, divisor), shifted)
 
     return ops.compute("mod", shape, element, ops.broadcast_to(a, shape), ops.broadcast_to(b, shape))
@@ -191,19 +194,27 @@ def prelu(x: Value, slope: Value, *, opset: int) -> Value:
 
 @converter("Expm1")
 def expm1(x: Value) -> Value:
-    # exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), which does not cancel near zero.
-    return ops.multiply(ops.elementwise("tanh", ops.multiply(x, 0.5)), ops.add(ops.exp(x), 1))
+    # Near zero, the series keeps the digits that subtracting 1 would cancel.
+    terms = 6 if x.dtype == "float32" else 11
+    series = ops.multiply(ops.polynomial(x, [1 / math.factorial(n) for n in range(terms, 0, -1)]), x)
+    return ops.where(ops.less(ops.elementwise("abs", x), 0.125), series, ops.subtract(ops.exp(x), 1))
 
 
 @converter("Log1p")
 def log1p(x: Value) -> Value:
-    # Near zero, the series of 2 * atanh(x / (2 + x)) keeps the digits that 1 + x would round away.
-    ratio = ops.divide(x, ops.add(x, 2))
-    square, series = ops.multiply(ratio, ratio), constant(0, x.dtype)
-    for term in range(15, 0, -2):
-        series = ops.add(ops.multiply(series, square), 2 / term)
-    near_zero = ops.less(ops.elementwise("abs", x), 0.125)
-    return ops.where(near_zero, ops.multiply(series, ratio), ops.elementwise("log", ops.add(x, 1)))
+    # Near zero, the series of 2 * atanh(x / (2 + x)) keeps the digits that adding 1 would round away.
+    ratio, highest = ops.divide(x, ops.add(x, 2)), 5 if x.dtype == "float32" else 13
+    series = ops.multiply(
+        ops.polynomial(ops.multiply(ratio, ratio), [2 / n for n in range(highest, 0, -2)]), ratio
+    )
+    return ops.where(
+        ops.less(ops.elementwise("abs", x), 0.125), series, ops.elementwise("log", ops.add(x, 1))
+    )
+
+
+@converter("Softplus")
+def softplus(x: Value) -> Value:
+    return ops.add(ops.maximum(x, 0), log1p(ops.exp(ops.negative(ops.elementwise("abs", x)))))
 
 
 @converter("FastGelu", domain=MICROSOFT)

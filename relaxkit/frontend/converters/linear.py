@@ -47,7 +47,7 @@ def gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Value:
-    expect(a.rank == b.rank == 2, "both operands must be matrices")
+    expect(b.rank == 2 and (a.rank >= 2 or not transA), "B, and a transposed A, must be matrices")
     product = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
     if c is None or beta == 0:
         return product

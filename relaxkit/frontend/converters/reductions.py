@@ -9,6 +9,7 @@ from tvm import relax, te, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, current, known
+from relaxkit.frontend.converters.elementwise import log1p
 from relaxkit.frontend.converters.indexing import positions
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.shapes import flatten
@@ -43,9 +44,7 @@ def reduce(name: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value
         return ops.full(shape, start, x.dtype)
     if x.small is not None and x.small.size <= _MOST_TO_FOLD and name in _PAIRWISE:
         for axis in axes:
-            x = functools.reduce(
-                functools.partial(ops.elementwise, _PAIRWISE[name]), ops.split(x, axis, [1] * x.shape[axis])
-            )
+            x = ops.combine(_PAIRWISE[name], ops.split(x, axis, [1] * x.shape[axis]))
         return ops.view(x, shape)
     if name in ("min", "max") and x.is_float:
         return _float_extreme(x, axes, shape, keep, name == "max")
@@ -149,7 +148,30 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 def _log_softmax(x: Value, axis: int) -> Value:
     shifted = ops.subtract(x, reduce("max", x, [axis]))
-    return ops.subtract(shifted, ops.elementwise("log", reduce("sum", ops.exp(shifted), [axis])))
+    return ops.subtract(shifted, _log_of_sum(ops.exp(shifted), [axis]))
+
+
+def _log_of_sum(terms: Value, axes: Sequence[int]) -> Value:
+    """The logarithm of a sum of positive terms, keeping what the small ones add to a dominant one."""
+    top = reduce("max", terms, axes)
+    is_top = ops.equal(terms, top)
+    ties, rest = (
+        reduce("sum", ops.cast(is_top, terms.dtype), axes),
+        reduce("sum", ops.where(is_top, 0, terms), axes),
+    )
+    others = ops.add(ops.subtract(ties, 1), ops.where(ops.less(0, rest), ops.divide(rest, top), 0))
+    return ops.add(ops.elementwise("log", top), log1p(ops.maximum(others, 0)))
+
+
+@converter("Log")
+def log(x: Value) -> Value:
+    # A log-softmax that is spelt out would round the logarithm of a probability near 1 to zero.
+    total = current().producer(x.stored, "relax.sum")
+    if total is None or current().producer(total.args[0], "relax.exp") is None:
+        return ops.elementwise("log", x)
+    return ops.view(
+        _log_of_sum(current().wrap(total.args[0], x.sources), list(map(int, total.attrs.axis))), x.shape
+    )
 
 
 def _hardmax(x: Value, axis: int) -> Value:
