@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 from tvm import relax
+from tvm.target import Target
 
 import relaxkit
 from relaxkit import weights
@@ -105,9 +107,16 @@ def _to_json(specs: Any) -> list[dict[str, Any]]:
     return [dataclasses.asdict(spec) for spec in specs]
 
 
-def _link(executable: Any, on_cpu: bool) -> dict[str, Any]:
-    support = {"support": linking.link_support()} if on_cpu else {}
-    return support | {"code": linking.link_executable(executable)}
+def _generate(module: tvm.IRModule, target: Target) -> tuple[dict[str, bytes], Any, str | None]:
+    """The sections that hold the code; or, if it cannot be linked, an executable for TVM's JIT and why."""
+    try:
+        support = {"support": linking.link_support()} if target.kind.name == "llvm" else {}
+        executable = relax.build(
+            lowering.announce_loops(module) if support else module, target, relax_pipeline=None
+        )
+        return support | {"code": linking.link_executable(executable)}, None, None
+    except linking.LinkError as error:
+        return {}, relax.build(module, target, relax_pipeline=None).mod, str(error)
 
 
 def build(source: Source, options: Options, variant: Variant) -> Build:
@@ -133,7 +142,7 @@ def build(source: Source, options: Options, variant: Variant) -> Build:
         fresh = lowering.fresh_outputs(lowered["main"], module["main"].ret_ty)
         lowered, used = lowering.lift_weights(lowered, ledger)
         _log.info("generating code")
-        executable = relax.build(lowered, target, relax_pipeline=None)
+        code, jit, link_error = _generate(lowered, target)
     except RelaxkitError:
         raise
     except Exception as error:
@@ -153,12 +162,8 @@ def build(source: Source, options: Options, variant: Variant) -> Build:
         "notes": json.loads(module.get_attr(NOTES) or "null"),
         "weights": used,
         "recipes": made_by,
+        "link_error": link_error,
     }
     origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
     sections = {recipes.section(name): ledger.contents[name] for name in [*names, *origins]}
-    result = Build(manifest | {"program": program}, sections)
-    try:
-        result.sections |= _link(executable, program["device"] == "cpu")
-    except RelaxkitError as error:
-        program["link_error"], result.jit = str(error), executable.mod
-    return result
+    return Build(manifest | {"program": program}, sections | code, jit)

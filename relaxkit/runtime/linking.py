@@ -14,10 +14,14 @@ from tvm.support import cc
 from relaxkit.errors import RelaxkitError
 
 
+class LinkError(RelaxkitError):
+    """There is no linker, or it failed."""
+
+
 def _compiler() -> str:
     name = cc.get_cc()
     if not name or not shutil.which(name):
-        raise RelaxkitError(
+        raise LinkError(
             f"no linker was found ({f'{name!r} does not exist' if name else 'no gcc, clang or cc on PATH'}): "
             "install a C compiler, such as Debian's gcc and libc6-dev, or name one in CC"
         )
@@ -34,7 +38,7 @@ def _link(write: Callable[[str], object]) -> bytes:
         causes = [line for line in str(error).splitlines()[1:] if line.strip() and "warning" not in line] or [
             str(error)
         ]
-        raise RelaxkitError(f"the linker failed: {causes[0]}") from error
+        raise LinkError(f"the linker failed: {causes[0]}") from error
 
 
 def link_executable(executable: Any) -> bytes:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax
+from tvm import relax, tirx
 
 from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import tensors
@@ -60,6 +60,32 @@ def lift_weights(module: tvm.IRModule, ledger: Ledger) -> tuple[tvm.IRModule, li
     return lifted, weights
 
 
+def announce_loops(module: tvm.IRModule) -> tvm.IRModule:
+    """Tell pool.c the length of each parallel loop, so that it can cut the loop into small tasks."""
+    fixed_teams = False
+
+    def announce(loop: tirx.For) -> tirx.Stmt:
+        nonlocal fixed_teams
+        # With these pragmas a kernel lays out its own launch, and may wait at a barrier for every task.
+        fixed_teams |= any(str(key).startswith("pragma_parallel") for key in loop.annotations)
+        if loop.kind != tirx.ForKind.PARALLEL:
+            return loop
+        expect = tirx.call_extern("void", "relaxkit_expect", loop.extent.astype("int64"))
+        return tirx.SeqStmt([tirx.Evaluate(expect), loop])
+
+    def watch(attribute: tirx.AttrStmt) -> tirx.Stmt:
+        nonlocal fixed_teams
+        fixed_teams |= str(attribute.attr_key).startswith("pragma_parallel")
+        return attribute
+
+    announced = module.clone()
+    for var, function in module.functions_items():
+        if isinstance(function, tirx.PrimFunc):
+            body = tvm_ffi.structural_map(function.body, [(tirx.For, announce), (tirx.AttrStmt, watch)])
+            announced[var] = function.with_body(body)
+    return module if fixed_teams else announced
+
+
 def _leaf_types(ty: Any) -> Iterator[Any]:
     if isinstance(ty, relax.TupleType):
         for field in ty.fields:
@@ -103,7 +129,7 @@ def fresh_outputs(main: relax.Function, result_type: Any) -> list[bool]:
 
 
 def _dimension(size: Any, formulas: bool) -> Dimension:
-    if isinstance(size, tvm.tirx.IntImm):
+    if isinstance(size, tirx.IntImm):
         return size.value
     if isinstance(size, tvm.ir.Var):
         return size.name

@@ -55,7 +55,7 @@ class Support:
         self.code = code
         with _library_path(code) as path:
             self.module = _load(path)
-            library = ctypes.CDLL(path)
+            library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)  # Kernels call relaxkit_expect.
         self.run = self.module["run"]
         self.trim = library.relaxkit_trim
         self._adopt = library.relaxkit_adopt

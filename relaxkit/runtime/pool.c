@@ -3,6 +3,9 @@
  * TVM's own pool belongs to the calling thread, pins it, spins for 180 ms after a call, hangs after
  * fork and drops errors when it has one thread. Here a run hires workers at its first launch and
  * keeps them to its end; runs wait their turn when the cores are taken.
+ *
+ * Each thread starts on its own share of a loop, and then takes what its neighbours have not reached
+ * from the far end of theirs: cores differ in speed from one moment to the next.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -19,6 +22,8 @@ enum {
   LINGER_NS = 2000000,   /* A worker stays awake this long after a run, for the next one. */
   SPINS_PER_YIELD = 512, /* Tens of microseconds: other processes still get the core. */
   STACK_BYTES = 8 << 20, /* As much as a main thread has; kernels keep tiles on the stack. */
+  TASKS_PER_THREAD = 32, /* Finer tasks balance better, and each costs some tens of nanoseconds. */
+  NEIGHBOURS_HELPED = 3, /* Looking at each one costs a cache miss. */
   BARRIER_STRIDE = 16,   /* The layout that TVMBackendParallelBarrier expects. */
 };
 enum { IDLE, POSTED, RUNNING };
@@ -27,12 +32,12 @@ typedef struct Worker {
   /* One cache line, which is all that moves between two cores in a launch. */
   _Alignas(128) atomic_int state;
   atomic_int hired;
-  int task_id;
+  _Atomic uint64_t share; /* The tasks not yet begun: the first in the low half, the end in the high. */
   FTVMParallelLambda task;
   void* closure;
   TVMParallelGroupEnv env;
   TVMFFIObjectHandle error;
-  struct Worker* teammate;
+  struct Worker* teammate; /* A ring, through the calling thread. */
   /* Guarded by `lock`. */
   _Alignas(128) int asleep;
   pthread_cond_t wake;
@@ -40,9 +45,10 @@ typedef struct Worker {
 } Worker;
 
 typedef struct {
-  int threads, cores, admitted;
-  Worker* team;
-  TVMParallelGroupEnv env;
+  Worker caller;
+  int threads, cores, members; /* There are no members until the run is admitted. */
+  int64_t iterations;          /* Of the next launch, where the kernel has said. */
+  int* barrier;
 } Run;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -71,13 +77,33 @@ static int64_t now_ns(void) {
   return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
 }
 
-/* Run the task posted to `worker`, on whichever thread comes first. */
+/* Take the first or the last task of a share; -1 if there is none. */
+static int take(Worker* owner, int last) {
+  uint64_t share = atomic_load(&owner->share);
+  while ((uint32_t)share < share >> 32) {
+    if (atomic_compare_exchange_weak(&owner->share, &share, last ? share - (1ull << 32) : share + 1))
+      return last ? (int)(share >> 32) - 1 : (int)(uint32_t)share;
+  }
+  return -1;
+}
+
+static void run_tasks(Worker* self) {
+  Worker* owner = self;
+  for (int helped = 0; helped <= NEIGHBOURS_HELPED; helped++) {
+    for (int id; (id = take(owner, helped)) >= 0;) {
+      if (self->task(id, &self->env, self->closure) && !self->error) TVMFFIErrorMoveFromRaised(&self->error);
+    }
+    if ((owner = owner->teammate) == self) break;
+  }
+}
+
+/* Do what was posted to `worker`, on whichever thread comes first. */
 static int try_task(Worker* worker) {
   int posted = POSTED;
   if (atomic_load_explicit(&worker->state, memory_order_relaxed) != POSTED ||
       !atomic_compare_exchange_strong(&worker->state, &posted, RUNNING))
     return 0;
-  if (worker->task(worker->task_id, &worker->env, worker->closure)) TVMFFIErrorMoveFromRaised(&worker->error);
+  run_tasks(worker);
   atomic_store_explicit(&worker->state, IDLE, memory_order_release);
   return 1;
 }
@@ -133,26 +159,40 @@ static void admit(Run* run) {
     pthread_cond_wait(&turn, &lock);
   busy_cores += run->threads;
   if (++serving != tickets) pthread_cond_broadcast(&turn);
-  for (Worker** place = &workers; run->env.num_task < run->threads; place = &(*place)->next) {
+  run->caller.teammate = &run->caller, run->members = 1;
+  for (Worker** place = &workers; run->members < run->threads; place = &(*place)->next) {
     if (!*place && !(*place = new_worker())) break;
     Worker* worker = *place;
     if (worker->hired) continue;
     worker->hired = 1;
-    worker->task_id = run->env.num_task++;
-    worker->teammate = run->team;
-    run->team = worker;
+    worker->teammate = run->caller.teammate;
+    run->caller.teammate = worker, run->members++;
     if (worker->asleep) worker->asleep = 0, pthread_cond_signal(&worker->wake);
   }
-  run->admitted = 1;
   pthread_mutex_unlock(&lock);
 }
 
 static void dismiss(Run* run) {
   pthread_mutex_lock(&lock);
-  for (Worker* worker = run->team; worker; worker = worker->teammate) worker->hired = 0;
+  for (Worker* worker = run->caller.teammate; worker != &run->caller; worker = worker->teammate)
+    worker->hired = 0;
   busy_cores -= run->threads;
   if (serving != tickets) pthread_cond_broadcast(&turn);
   pthread_mutex_unlock(&lock);
+}
+
+/* Kernels call this just before a parallel loop. */
+void relaxkit_expect(int64_t iterations) {
+  if (current && !in_task) current->iterations = iterations;
+}
+
+/* Generated code gives every task the same whole number of iterations; this count leaves none empty. */
+static int count_tasks(Run* run) {
+  int64_t iterations = run->iterations, most = run->members * TASKS_PER_THREAD;
+  run->iterations = 0;
+  if (iterations <= 0 || run->members == 1) return run->members;
+  int64_t each = (iterations + most - 1) / most;
+  return (int)((iterations + each - 1) / each);
 }
 
 static int launch(FTVMParallelLambda task, void* closure, int num_task) {
@@ -162,14 +202,19 @@ static int launch(FTVMParallelLambda task, void* closure, int num_task) {
     int barrier = 0;
     return task(0, &(TVMParallelGroupEnv){&barrier, 1}, closure);
   }
-  if (!run->admitted) admit(run);
-  for (Worker* worker = run->team; worker; worker = worker->teammate) {
-    worker->task = task, worker->closure = closure, worker->env = run->env;
+  if (!run->members) admit(run);
+  uint64_t tasks = (uint64_t)count_tasks(run), first = 0;
+  Worker* worker = &run->caller;
+  for (int member = 1; member <= run->members; member++, worker = worker->teammate) {
+    uint64_t end = (tasks * member + run->members - 1) / run->members;
+    worker->task = task, worker->closure = closure, worker->env = (TVMParallelGroupEnv){run->barrier, (int)tasks};
+    atomic_store_explicit(&worker->share, end << 32 | first, memory_order_release);
     atomic_store_explicit(&worker->state, POSTED, memory_order_release);
+    first = end;
   }
+  int status = 0;
   in_task = 1;
-  int status = task(0, &run->env, closure);
-  for (Worker* worker = run->team; worker; worker = worker->teammate) {
+  for (int member = 0; member < run->members; member++, worker = worker->teammate) {
     try_task(worker); /* A worker that is still waking, or has lost its core, holds nothing up. */
     for (unsigned spins = 0; atomic_load_explicit(&worker->state, memory_order_acquire) != IDLE;) spin(&spins);
     if (!worker->error) continue;
@@ -197,12 +242,12 @@ int __tvm_ffi_run(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny* result)
   int threads = (int)args[0].v_int64;
   int barrier[threads * BARRIER_STRIDE];
   for (int task = 0; task < threads; task++) barrier[task * BARRIER_STRIDE] = 0;
-  Run run = {.threads = threads, .cores = (int)args[1].v_int64, .env = {barrier, 1}};
+  Run run = {.threads = threads, .cores = (int)args[1].v_int64, .barrier = barrier};
   Run* outer = current; /* A model called from inside a model shares its turn. */
   if (!outer) current = &run;
   int status = TVMFFIFunctionCall(args[3].v_obj, args + 4, count - 4, result);
   current = outer;
-  if (run.admitted) dismiss(&run);
+  if (run.members) dismiss(&run);
   return status ? status : TVMFFIFunctionCall(args[2].v_obj, NULL, 0, &(TVMFFIAny){0});
 }
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tvm
 from tvm.script import ir as I
 from tvm.script import relax as R
 from tvm.script import tirx as T
@@ -69,6 +70,34 @@ def test_an_error_in_any_task_is_raised(count):
         with pytest.raises(relaxkit.RelaxkitError, match="negative element"):
             model.run({"x": -np.eye(6, dtype="int32")[place]})
         assert model.run({"x": range(6)})[0].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@I.ir_module
+class Counts:
+    @T.prim_func(private=True, s_tir=True)
+    def kernel(handle: T.handle):
+        T.func_attr({"tirx.is_scheduled": True, "op_pattern": 8})
+        n = T.int64()
+        counts = T.match_buffer(handle, (n,), "int32")
+        with T.sblock("root"):
+            for i in T.parallel(n):
+                counts[i] = counts[i] + 1
+
+    @R.function
+    def main(x: R.Tensor(("n",), "int32")):
+        n = T.int64()
+        y = R.call_tir_inplace(Counts.kernel, (x,), [0], out_ty=R.Tensor((n,), "int32"))
+        return y
+
+
+@pytest.mark.parametrize("count", [2, 7])
+def test_every_iteration_runs_once_on_a_tensor_updated_in_place(count):
+    model = relaxkit.compile(Counts, threads=count)
+    for length in [*range(1, 300), 100_003]:
+        tensor = tvm.runtime.tensor(np.zeros(length, "int32"))
+        for _ in range(3):
+            model.run({"x": tensor})
+        assert (tensor.numpy() == 3).all()
 
 
 @linux
