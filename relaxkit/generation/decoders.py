@@ -1,0 +1,149 @@
+"""One sequence's way through a model, with whatever the model keeps from one step to the next."""
+
+import dataclasses
+import json
+import logging
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxkit.errors import RelaxkitError
+from relaxkit.generation.interface import Interface
+from relaxkit.runtime import Model, tensors
+from relaxkit.runtime.options import Variant
+from relaxkit.runtime.program import Program
+from relaxkit.runtime.signature import numpy_dtype
+
+_log = logging.getLogger("relaxkit")
+# Every part of a cache is aligned if its capacity is a multiple of this.
+_CAPACITY_STEP = tensors.ALIGNMENT
+# Room for this many new tokens is made at first; after that the cache doubles when it is full.
+_FIRST_ROOM = 256
+
+_refused: "weakref.WeakSet[Model]" = weakref.WeakSet()
+
+
+class Decoder:
+    """Runs the model as it is: presents are fed back as pasts or, if it has none, all tokens are run again."""
+
+    # How many positions the graph has a table for.
+    limit: int | None = None
+
+    def __init__(self, model: Model, interface: Interface) -> None:
+        self.model, self.interface = model, interface
+        self.tokens: list[int] = []
+        self._pasts: dict[str, np.ndarray] | None = None
+        fixed = interface.fixed_length
+        if fixed is not None and (fixed != 1 or not interface.presents):
+            raise RelaxkitError(
+                f"cannot generate with this model: it takes exactly {fixed} tokens; "
+                "export it with a symbolic length"
+            )
+        self._one_at_a_time = fixed == 1
+
+    def step(self, tokens: Sequence[int]) -> np.ndarray:
+        """Add tokens to the sequence, and return the logits of the one that follows."""
+        for piece in ([token] for token in tokens) if self._one_at_a_time else [tokens]:
+            logits = self._run(piece)
+            self.tokens += piece
+        return logits
+
+    def _run(self, tokens: Sequence[int]) -> np.ndarray:
+        interface = self.interface
+        if interface.presents:
+            self._pasts = self._pasts or interface.empty_pasts()
+            outputs = self.model.run(interface.feed(tokens, len(self.tokens)) | self._pasts)
+            self._pasts = {name: outputs[i] for name, i in zip(self._pasts, interface.presents, strict=True)}
+        else:
+            outputs = self.model.run(interface.feed([*self.tokens, *tokens], 0))
+        logits = outputs[interface.logits]
+        return logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32)
+
+
+class InPlaceDecoder(Decoder):
+    """Runs the model as `passes.kv_cache` has rewritten it."""
+
+    def __init__(self, model: Model, interface: Interface, program: Program) -> None:
+        super().__init__(model, interface)
+        self._program, self._names = program, [spec.name for spec in program.inputs]
+        self._token_type = numpy_dtype(program.inputs[0].dtype or "int64")
+        self.limit = program.notes["positions"]
+        self._bytes = np.empty((0, program.notes["bytes_per_token"]), np.uint8)
+        self._cache: Any = None
+
+    def _run(self, tokens: Sequence[int]) -> np.ndarray:
+        past = len(self.tokens)
+        if past + len(tokens) > len(self._bytes):
+            self._grow(max(2 * past, past + len(tokens) + _FIRST_ROOM))
+        if not past and self.interface.having("has_past"):
+            # Traced with one token, a merged export's branch for a past may lack the causal mask.
+            logits = super()._run(tokens)
+            self._fill(list((self._pasts or {}).values()), len(tokens))
+            self._pasts = None
+            return logits
+        arguments = np.array([tokens], self._token_type), np.array([past]), self._cache
+        return self._program.run(dict(zip(self._names, arguments, strict=True)))[0].reshape(-1)
+
+    def _grow(self, wanted: int) -> None:
+        capacity, width = math.ceil(wanted / _CAPACITY_STEP) * _CAPACITY_STEP, self._bytes.shape[1]
+        filled = self._parts(len(self.tokens))
+        self._bytes = tensors.aligned_bytes(capacity * width).reshape(capacity, width)
+        self._cache = tensors.borrow(self._bytes)
+        self._fill(filled, len(self.tokens))
+
+    def _fill(self, values: list[np.ndarray], length: int) -> None:
+        for part, value in zip(self._parts(length), values, strict=True):
+            part[...] = value
+
+    def _parts(self, length: int) -> list[np.ndarray]:
+        """The first `length` tokens of each past, in the cache's own memory."""
+        capacity, parts = len(self._bytes), []
+        for part in self._program.notes["parts"]:
+            axis, shape = part["axis"], list(part["shape"])
+            shape[axis] = capacity
+            whole: np.ndarray = np.ndarray(
+                shape, numpy_dtype(part["dtype"]), self._bytes, part["offset"] * capacity
+            )
+            parts.append(whole[(slice(None),) * axis + (slice(length),)])
+        return parts
+
+
+def open_decoder(model: Model) -> Decoder:
+    """A decoder at the start of a sequence. The first one for a model compiles its in-place form."""
+    interface = Interface.of(model.inputs, model.outputs)
+    plain = Decoder(model, interface)
+    if interface.presents and model not in _refused:
+        try:
+            return InPlaceDecoder(model, interface, _in_place_program(model, interface))
+        except RelaxkitError as error:
+            _refused.add(model)
+            _log.warning("the KV cache is copied for each token, which is slower: %s", error)
+    return plain
+
+
+def _in_place_program(model: Model, interface: Interface) -> Program:
+    def prepare(module: Any) -> Any:
+        from relaxkit.passes.graph import Refusal
+        from relaxkit.passes.kv_cache import cache_in_place
+        from relaxkit.runtime.building import NOTES
+
+        roles = [role for role in interface.roles if role not in ("has_past", "one")]
+        try:
+            cached = cache_in_place(module, roles, interface.logits, interface.presents)
+        except Refusal as refusal:
+            raise RelaxkitError(str(refusal)) from None
+        notes = {
+            "parts": [dataclasses.asdict(part) for part in cached.parts],
+            "bytes_per_token": cached.parts[-1].end,
+            "positions": cached.positions,
+        }
+        return cached.module.with_attr(NOTES, json.dumps(notes))
+
+    if (model._compiled.archive.manifest["program"] or {}).get("device", "cpu") != "cpu":
+        raise RelaxkitError("it is only kept in place on a CPU")
+    step = interface.feed([0], past=1)
+    values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}
+    return model._variants.program(Variant("generate", {"values": values}, prepare))

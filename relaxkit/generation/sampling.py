@@ -1,0 +1,61 @@
+"""Choosing the next token from its logits."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from relaxkit.errors import RelaxkitError
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise RelaxkitError(f"{name} must be a whole number of at least {least}, got {value!r}")
+    return int(value)
+
+
+class Sampler:
+    """Divides by the temperature, keeps the `top_k` likeliest, then the fewest that make up `top_p`."""
+
+    def __init__(
+        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+    ) -> None:
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
+        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+            raise RelaxkitError(f"temperature must be a finite number of at least 0, got {temperature!r}")
+        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+            raise RelaxkitError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+        self._temperature, self._top_p = float(temperature), float(top_p or 1)
+        self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)
+        self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+
+    def choose(self, logits: np.ndarray) -> int:
+        best = int(logits.argmax())  # A NaN counts as the largest.
+        if not math.isfinite(logits[best]):
+            raise RelaxkitError(f"no token can be chosen: the model's largest logit is {logits[best]}")
+        if not self._temperature:
+            return best
+        tokens = _largest(logits, self._top_k or len(logits))
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / self._temperature)
+        if self._top_p < 1:
+            wanted = self._top_p * weights.sum()
+            # Lighter ones cannot make up the share that is left out, and need not be sorted.
+            heavy = np.flatnonzero(weights >= (1 - self._top_p) / len(weights))
+            totals = np.sort(weights[heavy])[::-1].cumsum()
+            kept = heavy[_largest(weights[heavy], int(totals.searchsorted(wanted)) + 1)]
+            tokens, weights = tokens[kept], weights[kept]
+        totals = weights.cumsum()
+        return int(tokens[totals.searchsorted(self._random.random() * totals[-1], side="right")])
+
+
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` largest values, in order of index. Ties go to the first, as in argmax."""
+    if count >= len(values):
+        return np.arange(len(values))
+    least = np.partition(values, -count)[-count]
+    chosen = values > least
+    chosen[np.flatnonzero(values == least)[: count - np.count_nonzero(chosen)]] = True
+    return np.flatnonzero(chosen)
