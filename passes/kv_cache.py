@@ -114,7 +114,7 @@ def _window(tensor: Expr, axis: int, begin: Dim, end: Dim) -> Expr:
 
 
 def _appended(graph: Graph, new: Node, cache: relax.Var, part: Part, past: Dim) -> Expr:
-    """The present. The check that this slice lies inside the cache comes before the block, and so the write."""
+    """The present. That this slice fits the cache is checked ahead of the block, so before the write."""
     capacity = cache.ty.shape[0]
     shape = tuple(capacity if axis == part.axis else size for axis, size in enumerate(part.shape))
     view = relax.op.memory.view(cache, [*map(as_expr, shape)], part.dtype, as_expr(capacity * part.offset))
@@ -156,7 +156,9 @@ class _Decoder:
     ) -> None:
         bindings = [binding for block in main.body.blocks for binding in block.bindings]
         self.graph = Graph(bindings, relax.BlockBuilder())
-        self.inputs = [(role, self.graph.node(param)) for role, param in zip(roles, main.params, strict=False)]
+        self.inputs = [
+            (role, self.graph.node(param)) for role, param in zip(roles, main.params, strict=False)
+        ]
         self.tokens = self.inputs[list(roles).index("tokens")][1]
         self.pasts = [node for role, node in self.inputs if role == "past"]
 

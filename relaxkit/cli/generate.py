@@ -18,10 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="the text to continue, or - for standard input")
     text = "a tokenizer.json, or its folder (default: beside the model)"
     parser.add_argument("--tokenizer", type=Path, metavar="PATH", help=text)
-    parser.add_argument("-n", "--max-new-tokens", type=_common.positive, default=64, metavar="N", help="default: 64")
+    parser.add_argument(
+        "-n", "--max-new-tokens", type=_common.positive, default=64, metavar="N", help="default: 64"
+    )
     text = "default: 0, the likeliest token, or 1 with --top-k or --top-p"
     parser.add_argument("--temperature", type=float, metavar="T", help=text)
-    parser.add_argument("--top-k", type=_common.positive, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument(
+        "--top-k", type=_common.positive, metavar="K", help="draw from the K likeliest tokens"
+    )
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that make up P")
     parser.add_argument("--seed", type=int, help="makes the draws repeatable")
     text = "a token that ends the text (default: from generation_config.json or config.json)"
@@ -32,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _for_terminal(text: str) -> str:
     """A model can write control codes too."""
-    return "".join(repr(c)[1:-1] if c not in "\n\t" and (c < " " or "\x7f" <= c < "\xa0") else c for c in text)
+    return "".join(
+        repr(c)[1:-1] if c not in "\n\t" and (c < " " or "\x7f" <= c < "\xa0") else c for c in text
+    )
 
 
 def _summary(times: list[float], prompt_length: int, reason: str) -> str:

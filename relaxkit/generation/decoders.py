@@ -27,7 +27,7 @@ _refused: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Decoder:
-    """Runs the model as it is: presents are fed back as pasts or, if it has none, all tokens are run again."""
+    """Runs the model as it is, feeding presents back as pasts. Without any, all tokens are run again."""
 
     # How many positions the graph has a table for.
     limit: int | None = None

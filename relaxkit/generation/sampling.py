@@ -15,6 +15,10 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 class Sampler:
     """Divides by the temperature, keeps the `top_k` likeliest, then the fewest that make up `top_p`."""
 
@@ -23,9 +27,9 @@ class Sampler:
     ) -> None:
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
+        if not (_is_number(temperature) and 0 <= temperature < math.inf):
             raise RelaxkitError(f"temperature must be a finite number of at least 0, got {temperature!r}")
-        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+        if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
             raise RelaxkitError(f"top_p must be above 0 and at most 1, got {top_p!r}")
         self._temperature, self._top_p = float(temperature), float(top_p or 1)
         self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)

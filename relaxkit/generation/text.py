@@ -19,7 +19,9 @@ class Tokenizer:
         try:
             import tokenizers
         except ImportError:
-            raise RelaxkitError("text needs the tokenizers package: pip install 'relaxkit[generate]'") from None
+            raise RelaxkitError(
+                "text needs the tokenizers package: pip install 'relaxkit[generate]'"
+            ) from None
         self.path = path / "tokenizer.json" if path.is_dir() else path
         try:
             # A stored truncation would silently cut the prompt, and a stored padding lengthen it.

@@ -42,13 +42,15 @@ def attend_by_rows(
     shared = math.gcd(_repeats(spec.k), _repeats(spec.v))
     heads = max(n for n in range(1, _MOST_HEADS_PER_TASK + 1) if shared % n == 0)
     groups, rows = product(batch) // heads, product([*batch, queries])
-    chunks = define("chunks", 2 * most(ceil_div(keys, 2 * _KEYS_PER_CHUNK), 1))
+    chunks = 2 * most(ceil_div(keys, 2 * _KEYS_PER_CHUNK), 1)
     partial = _Partials(machine, rows, chunks, width)
     for task in tasks(groups * chunks * queries, rows * (keys + 1) * (depth + width)):
         group, chunk, query = (define("at", i) for i in unravel(task, [groups, chunks, queries]))
         first = define("first", chunk * keys // chunks)
         work = _Chunk(machine, spec, group * heads, heads, query, first, (chunk + 1) * keys // chunks - first)
-        places = [define("place", partial.place((group * heads + h) * queries + query, chunk)) for h in (0, 1)]
+        places = [
+            define("place", partial.place((group * heads + h) * queries + query, chunk)) for h in (0, 1)
+        ]
         work.score(q, k, v)
         work.soften(operands, partial, places[0], places[1] - places[0])
         work.mix(k, v, partial, places[0], places[1] - places[0])

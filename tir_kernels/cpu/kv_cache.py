@@ -9,12 +9,15 @@ from relaxkit.tir_kernels.view import View
 
 
 def append(new: View, cache_shape: Shape, axis: int, past: Dim) -> tvm.IRModule:
-    """main(cache, new): the cache, from `past` on along `axis`, becomes `new`. The caller checks that it fits."""
+    """main(cache, new): write `new` at `past` along `axis`. The caller checks that it fits."""
     *leading, width = new.shape
     place = View.of(cache_shape, new.dtype).slice(axis, past, new.shape[axis])
     assert place is not None
     with Kernel() as kernel:
-        cache, source = kernel.input("cache", cache_shape, new.dtype), kernel.input("new", new.base, new.dtype)
+        cache, source = (
+            kernel.input("cache", cache_shape, new.dtype),
+            kernel.input("new", new.base, new.dtype),
+        )
         for row in tasks(product(leading), product(new.shape)):
             to, start = (define("start", view.offset(*unravel(row, leading), 0)) for view in (place, new))
             with serial(width) as j:
