@@ -1,0 +1,96 @@
+"""Each way of exporting a decoder generates what ONNX Runtime does."""
+
+import numpy as np
+import pytest
+
+import relaxkit
+from relaxkit.generation import generate
+from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
+from tests.generation import decoders
+from tests.generation.decoders import Reference
+
+PROMPT = [3, 41, 7, 7, 20]
+
+
+def assert_same_logits(decoder, reference, lengths, tolerance=2e-4):
+    tokens = np.random.default_rng(1).integers(0, decoders.VOCABULARY, sum(lengths)).tolist()
+    wanted, ends = reference.logits(tokens), np.cumsum(lengths)
+    found = [decoder.step(tokens[end - length : end]) for end, length in zip(ends, lengths, strict=True)]
+    np.testing.assert_allclose(found, wanted[ends - 1], atol=tolerance)
+
+
+def test_llama_through_prefill_decoding_and_growth():
+    proto = decoders.llama()
+    model, reference = relaxkit.compile(proto), Reference(proto)
+    decoder = open_decoder(model)
+    assert isinstance(decoder, InPlaceDecoder)
+    assert_same_logits(decoder, reference, [1, 3, 70, *[1] * 260, 2, 20])
+    assert list(generate(model, PROMPT, 30)) == reference.greedy(PROMPT, 30)
+
+
+def test_contributed_operators():
+    proto = decoders.microsoft()
+    model = relaxkit.compile(proto)
+    decoder = open_decoder(model)
+    assert isinstance(decoder, InPlaceDecoder)
+    assert_same_logits(decoder, Reference(proto), [9, *[1] * 20])
+    assert len(list(generate(model, PROMPT, 100))) == 40 - len(PROMPT)
+
+
+def test_float16():
+    proto = decoders.summing(dtype="float16")
+    decoder = open_decoder(relaxkit.compile(proto))
+    assert isinstance(decoder, InPlaceDecoder)
+    assert_same_logits(decoder, Reference(proto), [4, 1, 1, 1], tolerance=0.03)
+
+
+def test_a_merged_export_reads_the_prompt_in_its_causal_branch():
+    proto = decoders.summing(merged=True)
+    decoder = open_decoder(relaxkit.compile(proto))
+    assert isinstance(decoder, InPlaceDecoder)
+    assert_same_logits(decoder, Reference(proto), [6, 1, 1, 1])
+
+
+def test_an_export_for_one_token_takes_the_prompt_in_steps(summing):
+    model = relaxkit.compile(decoders.summing(length=1))
+    assert list(generate(model, PROMPT, 12)) == summing[1].greedy(PROMPT, 12)
+
+
+def test_a_sliding_window_is_fed_back_and_says_so(caplog):
+    proto = decoders.summing(window=4)
+    model = relaxkit.compile(proto)
+    for _ in range(2):
+        assert list(generate(model, PROMPT, 12)) == Reference(proto).greedy(PROMPT, 12)
+    assert caplog.text.count("the KV cache is copied for each token") == 1
+
+
+def test_a_model_without_a_past_runs_the_whole_sequence():
+    proto = decoders.summing(past=False, positions=12)
+    assert list(generate(relaxkit.compile(proto), PROMPT, 50)) == Reference(proto).greedy(PROMPT, 8)
+
+
+def test_a_shifted_position_table_ends_the_text():
+    proto = decoders.summing(shift=2, positions=12)
+    model = relaxkit.compile(proto)
+    assert list(generate(model, PROMPT, 50)) == Reference(proto).greedy(PROMPT, 8)
+    with pytest.raises(relaxkit.RelaxkitError, match="cannot run on these 13 tokens"):
+        next(generate(model, [1] * 13))
+
+
+def test_the_cache_stays_where_it_is_between_tokens(summing):
+    decoder = open_decoder(summing[0])
+    decoder.step(PROMPT)
+    memory, before = decoder._bytes, decoder._parts(len(PROMPT))[0].copy()
+    decoder.step([1])
+    assert decoder._bytes is memory
+    np.testing.assert_array_equal(decoder._parts(len(PROMPT))[0], before)
+
+
+def test_the_program_refuses_to_write_past_its_cache():
+    decoder = open_decoder(relaxkit.compile(decoders.summing(positions=1000)))
+    decoder.step([1])
+    before = decoder._bytes.copy()
+    arguments = np.array([[1, 2]]), np.array([len(before) - 1]), decoder._cache
+    with pytest.raises(relaxkit.RelaxkitError, match="needs"):
+        decoder._program.run(dict(zip(decoder._names, arguments, strict=True)))
+    np.testing.assert_array_equal(decoder._bytes, before)
