@@ -86,7 +86,7 @@ EXPORTS = {
     "whisper": Export(
         lambda: FirstOutput(hf.AutoModel.from_pretrained("openai/whisper-tiny").encoder), (80, 3000)
     ),
-    "swin": Export(lambda: _untrained(hf.SwinConfig()), _IMAGE),
+    "swin": Export(lambda: _untrained(hf.SwinConfig()), _IMAGE, dynamo=False),
     "convnext": Export(lambda: _untrained(hf.ConvNextConfig(layer_scale_init_value=0.5)), _IMAGE),
     "mobilenet": Export(lambda: _untrained(hf.MobileNetV2Config()), _IMAGE, dynamo=False),
     "efficientnet": Export(lambda: _untrained(hf.EfficientNetConfig(**_B0)), _IMAGE),

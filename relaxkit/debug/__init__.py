@@ -4,6 +4,6 @@ from relaxkit.tvm_import import import_tvm
 
 import_tvm()
 
-from relaxkit.debug.profiling import profile  # noqa: E402
+from relaxkit.debug.profiling import profile
 
 __all__ = ["profile"]

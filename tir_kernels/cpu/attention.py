@@ -34,8 +34,8 @@ from relaxkit.tir_kernels.script import (
 from relaxkit.tir_kernels.specs import HIDDEN, Attention
 from relaxkit.tir_kernels.vector_math import exp_nonpositive, without_library_calls
 
-# A block of scores for 64 queries then fills 18 KiB, and stays in L1.
-_KEYS_PER_BLOCK = 72
+# A block of scores for 64 queries then fills L1; smaller blocks rescale the sums more often.
+_KEYS_PER_BLOCK = 128
 _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
 

@@ -8,8 +8,9 @@ from relaxkit.tir_kernels.cpu.blockwise import Blockwise
 from relaxkit.tir_kernels.cpu.loops import elements, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, Writer, block_words, multiply
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, least, product, unravel
+from relaxkit.tir_kernels.cpu.product import Depth, block_words, multiply
+from relaxkit.tir_kernels.cpu.writer import Writer
+from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, product, unravel
 from relaxkit.tir_kernels.formula import Epilogue
 from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, define, either, serial, store
 from relaxkit.tir_kernels.specs import Window
@@ -64,27 +65,18 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
             is_pointwise = window.kernel == window.strides == (1, 1)
             return (row if is_pointwise else pixel) * pixel_words + group * math.left_words(inputs)
 
-        def columns(panel: Dim) -> Dim:
-            whole = outputs % tile.width == 0
-            return tile.width if whole else define("count", least(tile.width, outputs - panel * tile.width))
-
         multiply(
             tile,
             batches=groups,
             rows=product([window.batch, *window.out_size]),
-            panels=panels,
+            columns=outputs,
             depth=depth,
             left=image,
             row_offset=row_offset,
             right=weights,
             batch_offset=lambda group: group * (panels * depth.total * tile.width),
-            finish=lambda group, row, panel, sums: writer.row(
-                row,
-                group * outputs + panel * tile.width,
-                columns(panel),
-                lambda j: [sums(j)],
-                outputs % math.lanes == 0,
-            ),
+            writer=writer,
+            place=lambda group, row: (row, group * outputs),
         )
     return kernel.module
 

@@ -9,9 +9,9 @@ from typing import Literal
 import tvm
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.loops import load, splat, tasks
+from relaxkit.tir_kernels.cpu.loops import elements, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.product import Writer
+from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, most, product, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import (
@@ -142,4 +142,5 @@ def _slide(
             with serial(least(pixels, out_width - block * pixels)) as pixel:
                 x = block * pixels + pixel
                 row = (n * out_height + y) * out_width + x
-                writer.row(row, channel, lanes, lambda j: [finish(results[pixel * lanes + j], y, x)], True)  # noqa: B023
+                for j in elements(lanes, lanes):
+                    writer.write(row, channel + j, [finish(results[pixel * lanes + j], y, x)])

@@ -6,8 +6,9 @@ from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.loops import elements, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, Writer, multiply
+from relaxkit.tir_kernels.cpu.product import Depth, multiply
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
+from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product, same, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import Buffer, Kernel, define, either, scratch, serial, store
@@ -45,15 +46,14 @@ def linear(
             tile,
             batches=1,
             rows=rows,
-            panels=panels,
+            columns=columns,
             depth=Depth.contiguous(depth, tile),
             left=left,
             row_offset=lambda _, row: x.offset(row, 0),
             right=right,
             batch_offset=lambda _: 0,
-            finish=lambda _, row, panel, sums: writer.panel(
-                row, panel, part, lambda j: [sums(p * part + j) for p in range(products)]
-            ),
+            writer=writer,
+            products=products,
         )
     return kernel.module
 
@@ -85,15 +85,14 @@ def matmul(
             tile,
             batches=product(batch),
             rows=rows,
-            panels=panels,
+            columns=columns,
             depth=Depth.contiguous(depth, tile),
             left=left,
             row_offset=lambda at, row: a.offset(at, row, 0) if batch else a.offset(row, 0),
             right=packed,
             batch_offset=lambda at: matrices.offset(at) * matrix_words,
-            finish=lambda at, row, panel, sums: writer.panel(
-                at * rows + row, panel, tile.width, lambda j: [sums(j)]
-            ),
+            writer=writer,
+            place=lambda at, row: (at * rows + row, 0),
         )
     return kernel.module
 

@@ -10,6 +10,7 @@ from tvm.tirx.script import builder as T
 from relaxkit.tir_kernels.dims import Dim, as_expr, is_static, same, simplify
 from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, span, vectorized, when
 
+CACHE_LINE = 64
 # Starting the worker threads costs about as much as streaming this many elements through one core.
 PARALLEL_ELEMENTS = 16384
 
@@ -43,6 +44,11 @@ def elements(count: Dim, lanes: int, whole: bool = False) -> Iterator[Expr]:
 def load(buffer: Buffer, start: Dim, lanes: int) -> Expr:
     """`lanes` neighbouring elements as one vector."""
     return buffer[span(start, lanes)]
+
+
+def prefetch(pointer: Expr, for_writing: bool = False) -> None:
+    """Ask for a cache line in L2. The address need not be valid."""
+    T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", pointer, int(for_writing), 2, 1))
 
 
 def splat(value: Expr, lanes: int) -> Expr:

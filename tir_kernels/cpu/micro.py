@@ -15,7 +15,7 @@ from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import load, splat
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, load, prefetch, splat
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, most
 from relaxkit.tir_kernels.script import (
     Buffer,
@@ -35,7 +35,6 @@ from relaxkit.tir_kernels.script import (
 
 # More rows would run out of registers for their addresses.
 MOST_ROWS = 8
-_CACHE_LINE = 64
 _INTEGERS = ("a_step", "a_segment", "b_step", "c_step", "segments", "depth", "accumulate", "ahead_step")
 
 
@@ -73,7 +72,7 @@ class Tile:
     @property
     def prefetches(self) -> int:
         """Cache lines requested at each step: enough for two tiles to fetch the next panel between them."""
-        return ceil_div(self.width * 4, 2 * _CACHE_LINE)
+        return ceil_div(self.width * 4, 2 * CACHE_LINE)
 
     def multiply(
         self,
@@ -210,8 +209,7 @@ class _TileProduct:
 
     def _prefetch(self, b_row: Dim) -> None:
         for line in range(self.tile.prefetches):
-            wanted = address(self.ahead, b_row * self.ahead_step + line * _CACHE_LINE)
-            T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", wanted, 0, 2, 1))  # Read, into L2.
+            prefetch(address(self.ahead, b_row * self.ahead_step + line * CACHE_LINE))
 
     def _each(self, block: str) -> Iterator[tuple[Dim, int]]:
         self.blocks.append(block)

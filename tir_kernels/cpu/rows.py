@@ -7,7 +7,7 @@ from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.product import Writer
+from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Dim, Shape, is_static, product
 from relaxkit.tir_kernels.formula import Epilogue
 from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, Variable, serial, store
@@ -76,7 +76,8 @@ def norm(
             lines = product(shape[-axes:-1])
             with serial(lines) as line:
                 first = start + line * columns
-                writer.row(row * lines + line, 0, columns, lambda j: [(x[first + j] - mean) * scale], False)  # noqa: B023
+                for j in elements(columns, machine.lanes):
+                    writer.write(row * lines + line, j, [(x[first + j] - mean) * scale])
     return kernel.module
 
 

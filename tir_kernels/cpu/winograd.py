@@ -12,10 +12,11 @@ import tvm
 from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.loops import load, splat, tasks
+from relaxkit.tir_kernels.cpu.loops import elements, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, Writer, multiply
+from relaxkit.tir_kernels.cpu.product import Depth, multiply
+from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, product, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import (
@@ -35,7 +36,7 @@ from relaxkit.tir_kernels.specs import Window
 # Where the polynomials are evaluated, besides infinity. These round less than the usual 0, ±1, ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # In units of one multiply-add: transforming one value, and reading one weight from main memory.
-_TRANSFORM_COST, _WEIGHT_COST = 110, 10
+_TRANSFORM_COST, _WEIGHT_COST = 40, 10
 
 
 def patch_size(machine: Machine, window: Window, direct_speed: float = 1) -> int | None:
@@ -88,20 +89,18 @@ def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) ->
             scratch(name, patches * points * n + 1) for name, n in (("spread", inputs), ("products", outputs))
         )
         _transform_image(machine, window, side, grid, image, spread)
-        product_writer = Writer(NO_EPILOGUE, [], products, outputs, machine.lanes)
         multiply(
             tile,
             batches=points,
             rows=patches,
-            panels=panels,
+            columns=outputs,
             depth=Depth.contiguous(inputs, tile),
             left=spread,
             row_offset=lambda point, patch: (patch * points + point) * inputs,
             right=weights,
             batch_offset=lambda point: point * (panels * inputs * tile.width),
-            finish=lambda point, patch, panel, sums: product_writer.panel(
-                patch * points + point, panel, tile.width, lambda j: [sums(j)]
-            ),
+            writer=Writer(NO_EPILOGUE, [], products, outputs, machine.lanes),
+            place=lambda point, patch: (patch * points + point, 0),
         )
         _transform_products(machine, window, side, grid, products, writer)
     return kernel.module
@@ -180,4 +179,5 @@ def _transform_products(
                 )
                 with serial(least(side, width - x * side)) as column:
                     pixel = (n * height + y * side + row) * width + x * side + column
-                    writer.row(pixel, vector * lanes, lanes, lambda j: [line[column * lanes + j]], True)  # noqa: B023
+                    for j in elements(lanes, lanes):
+                        writer.write(pixel, vector * lanes + j, [line[column * lanes + j]])
