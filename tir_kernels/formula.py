@@ -47,7 +47,7 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "sigmoid": tirx.sigmoid,
     "relu": lambda x: at_least(x, like(x, 0)),
     "leakyrelu": lambda x, slope: tirx.Select(x > 0.0, x, x * slope),
-    "silu": lambda x: x / (tirx.exp(-x) + 1.0),
+    "silu": lambda x: x * tirx.sigmoid(x),
     "gelu": lambda x: x * 0.5 * (tirx.erf(x * math.sqrt(0.5)) + 1.0),
     "gelu_tanh": _gelu_tanh,
     "where": tirx.Select,

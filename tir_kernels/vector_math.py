@@ -84,9 +84,13 @@ def exp(x: Expr) -> Expr:
     return let(_clamp(x, -104.0, 89.0), lambda x: _exp_in_parts(x, scale))
 
 
+def _exp_of_normal_range(x: Expr) -> Expr:
+    return let(x, lambda x: _exp_in_parts(x, lambda fraction, n: fraction * _power_of_two(n)))
+
+
 def exp_nonpositive(x: Expr) -> Expr:
     """A cheaper exp for x <= 0, as in a softmax. It gives 0 under -87.7, where 2**n has no exponent bits."""
-    return let(at_least(x, like(x, -88.0)), lambda x: _exp_in_parts(x, lambda f, n: f * _power_of_two(n)))
+    return _exp_of_normal_range(at_least(x, like(x, -88.0)))
 
 
 def _odd_ratio(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
@@ -108,7 +112,8 @@ def tanh(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    return like(x, 1) / (exp(-x) + 1.0)
+    """Beyond ±88 the cheaper exp gives 0 and infinity, and so the right limits."""
+    return like(x, 1) / (_exp_of_normal_range(_clamp(-x, -88.0, 89.0)) + 1.0)
 
 
 _REPLACEMENTS = {"exp": exp, "erf": erf, "tanh": tanh, "sigmoid": sigmoid}

@@ -2,7 +2,7 @@
 
 import tvm
 
-from relaxkit.passes.canonical import activations, affine, constants, masks, norms, quantized, shapes
+from relaxkit.passes.canonical import activations, constants, convolutions, masks, norms, quantized, shapes
 from relaxkit.passes.graph import Graph
 from relaxkit.passes.rule import apply_rule, graph_pass
 
@@ -12,7 +12,7 @@ _RULES = [
     *shapes.RULES,
     *activations.RULES,
     *norms.RULES,
-    *affine.RULES,
+    *convolutions.RULES,
     *masks.RULES,
 ]
 # One rewrite can uncover another, but real graphs settle in two or three rounds.

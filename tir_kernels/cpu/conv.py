@@ -26,11 +26,8 @@ def merged_groups(machine: Machine, window: Window) -> int:
 
 
 def supports(math: Arithmetic, window: Window) -> bool:
-    """Whether each group's channels are whole words, and a row of taps is one run of blocks."""
-    groups = merged_groups(math.machine, window)
-    if isinstance(math, Blockwise):
-        return groups == 1 and window.dilation[1] == 1
-    return groups == 1 or window.channels // groups % math.per_step == 0
+    """Blocks need the taps of one row of the window to be neighbours."""
+    return window.dilation[1] == 1 or not isinstance(math, Blockwise)
 
 
 def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "float32") -> tvm.IRModule:
@@ -40,7 +37,7 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
     """
     groups = merged_groups(math.machine, window)
     inputs, outputs = window.channels // groups, window.out_channels // groups
-    tile, pixel_words = Tile.fitting(math, outputs), math.left_words(window.channels)
+    tile, pixel_words = Tile.fitting(math, outputs), math.left_words(inputs)
     height, width = (
         size + a + b for size, a, b in zip(window.size, window.before, window.after, strict=True)
     )
@@ -56,14 +53,14 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
         operands = kernel.operands(epilogue.operands)
         out = kernel.output("out", window.out_shape, epilogue.dtype(math.result))
         writer = Writer(epilogue, operands, out, window.out_channels, math.lanes)
-        if any(window.before + window.after) or math.word != "float32":
-            image = _staged(math, window, image, fill, height, width)
+        if any(window.before + window.after) or math.word != "float32" or groups > 1:
+            image = _staged(math, window, groups, image, fill, height, width)
 
         def row_offset(group: Dim, row: Dim) -> Dim:
             n, y, x = unravel(row, [window.batch, *window.out_size])
             pixel = (n * height + y * window.strides[0]) * width + x * window.strides[1]
             is_pointwise = window.kernel == window.strides == (1, 1)
-            return (row if is_pointwise else pixel) * pixel_words + group * math.left_words(inputs)
+            return (group * window.batch * height * width + (row if is_pointwise else pixel)) * pixel_words
 
         multiply(
             tile,
@@ -83,12 +80,12 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
 
 def _depth(tile: Tile, window: Window, inputs: int, width: Dim) -> Depth:
     math, (rows, columns) = tile.arithmetic, window.kernel
-    tap, pixel = math.right_words(inputs), math.left_words(window.channels)
+    tap, pixel = math.right_words(inputs), math.left_words(inputs)
     total, line = rows * columns * tap, width * pixel * window.dilation[0]
     if isinstance(math, Blockwise):
         blocks = columns * ceil_div(inputs, math.block)
         return Depth(total, math.steps, blocks, math.left_words(1), rows, line, math.right_header)
-    if columns > 1 and (inputs < window.channels or window.dilation[1] > 1):
+    if columns > 1 and window.dilation[1] > 1:
         return Depth(total, tap, columns, pixel * window.dilation[1], rows, line)
     if rows == 1:
         return Depth.contiguous(total * math.per_step, tile)
@@ -97,24 +94,30 @@ def _depth(tile: Tile, window: Window, inputs: int, width: Dim) -> Depth:
     return Depth(total, columns * tap, blocks=rows, block_stride=line)
 
 
-def _staged(math: Arithmetic, window: Window, image: Buffer, fill: Expr, height: Dim, width: Dim) -> Buffer:
-    """The image with its padding, as the arithmetic wants it."""
-    channels, words, scale = window.channels, math.left_words(window.channels), math.elements_per_word
-    lines, columns, left = window.batch * height, window.size[1], window.before[1]
-    staged = math.staging_buffer(lines * width * words)
+def _staged(
+    math: Arithmetic, window: Window, groups: int, image: Buffer, fill: Expr, height: Dim, width: Dim
+) -> Buffer:
+    """One padded image for each group, as the arithmetic wants it."""
+    channels, inputs, (rows, columns) = window.channels, window.channels // groups, window.size
+    words, lines, left = math.left_words(inputs), window.batch * height, window.before[1]
+    pixel = words * math.elements_per_word
+    staged = math.staging_buffer(groups * lines * width * words)
     for line in tasks(lines, lines * width * channels):
         n, y = unravel(line, [window.batch, height])
-        y, start = as_expr(define("y", y - window.before[0])), define("start", line * width)
-        for is_image in either(tirx.all(y >= 0, y < window.size[0])):
-            for first, count in [(0, left), (left + columns, window.after[1])] if is_image else [(0, width)]:
-                for i in elements(count * words * scale, math.lanes, words * scale % math.lanes == 0):
-                    store(staged, (start + first) * words * scale + i, fill)
-            if not is_image:
-                continue
-            source = define("source", (n * window.size[0] + y) * columns * channels)
-            if math.word == "float32":
-                math.stage(image, source, columns * channels, staged, (start + left) * words)
-                continue
-            with serial(columns) as x:
-                math.stage(image, source + x * channels, channels, staged, (start + left + x) * words)
+        y = as_expr(define("y", y - window.before[0]))
+        source = define("source", (n * rows + y) * columns * channels)
+        with serial(groups) as group:
+            start = define("start", (group * lines + line) * width)
+            for is_image in either(tirx.all(y >= 0, y < rows)):
+                for first, count in (
+                    [(0, left), (left + columns, window.after[1])] if is_image else [(0, width)]
+                ):
+                    for i in elements(count * pixel, math.lanes, pixel % math.lanes == 0):
+                        store(staged, (start + first) * pixel + i, fill)
+                if is_image and math.word == "float32" and groups == 1:
+                    math.stage(image, source, columns * channels, staged, (start + left) * words)
+                elif is_image:
+                    with serial(columns) as x:
+                        first = source + x * channels + group * inputs
+                        math.stage(image, first, inputs, staged, (start + left + x) * words)
     return staged

@@ -127,7 +127,7 @@ def _arguments(math: Arithmetic) -> list[Expr]:
 
 @functools.cache
 def _any_height(tile: Tile) -> Subroutine:
-    with Subroutine(f"tile_{tile.arithmetic.name}_{tile.width}") as routine:
+    with Subroutine(f"tile_{tile.arithmetic.name}_{tile.vectors}x{tile.arithmetic.lanes}") as routine:
         args = _arguments(tile.arithmetic)
         height = T.arg("height", T.int64())
         for rows in range(1, tile.rows + 1):
@@ -138,7 +138,9 @@ def _any_height(tile: Tile) -> Subroutine:
 
 @functools.cache
 def _fixed_height(tile: Tile, height: int) -> Subroutine:
-    with Subroutine(f"tile_{tile.arithmetic.name}_{height}x{tile.width}") as routine:
+    with Subroutine(
+        f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
+    ) as routine:
         body = _TileProduct(tile, height)
         with tile.arithmetic.declared():
             body.emit()

@@ -5,9 +5,10 @@ stays in L2 while they prefetch the next; so each thread reads its own share of 
 """
 
 # Where a panel is too deep for L2, this many tiles share each block of it.
-import os
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import tirx
 
@@ -15,10 +16,20 @@ from relaxkit.tir_kernels.cpu.blockwise import Blockwise
 from relaxkit.tir_kernels.cpu.loops import elements, tasks
 from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.cpu.writer import Writer
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, choose, is_static, least, most, same, unravel
+from relaxkit.tir_kernels.dims import (
+    Dim,
+    as_expr,
+    ceil_div,
+    choose,
+    is_static,
+    least,
+    most,
+    product,
+    same,
+    unravel,
+)
 from relaxkit.tir_kernels.script import Buffer, address, define, scratch, serial, store, when
 
-E = lambda n, d: int(os.environ.get(n, d))
 _TILES_PER_BLOCK = 6
 # Shallow tiles are grouped until a task has this many steps, to pay for finding its place and its scratch.
 _STEPS_PER_TASK = 512
@@ -92,8 +103,14 @@ def multiply(
 
     # Fewer than four rows take as long as four: the weights must still be read.
     work = batches * panels * width * choose(rows > 0, most(rows, 4), 0) * most(depth.total, 16)
-    for task in tasks(batches * bands * panels * groups, work // _PRODUCTS_PER_ELEMENT):
-        batch, band, panel, group = (define("at", i) for i in unravel(task, [batches, bands, panels, groups]))
+    # A convolution's groups share the cache lines of each output pixel, so they take a band of rows together.
+    rows_first = is_static(batches * panels * panel_words) and _fits_cache(
+        tile, batches * panels * panel_words
+    )
+    extents = [bands, batches, panels, groups] if rows_first else [batches, bands, panels, groups]
+    for task in tasks(product(extents), work // _PRODUCTS_PER_ELEMENT):
+        batch, band, panel, group = (define("at", i) for i in unravel(task, extents))
+        batch, band = (band, batch) if rows_first else (batch, band)
         share = band * groups + group
         first = define("first", share if single else share * split.count // (bands * groups))
         last = least(share + 1, split.count) if single else (share + 1) * split.count // (bands * groups)
@@ -146,7 +163,11 @@ def _tiles_per_task(depth: Depth) -> int:
     return min(max(_STEPS_PER_TASK // max(depth.total, 1), 1), 8)
 
 
+def _fits_cache(tile: Tile, weight_words: Dim) -> Any:
+    return weight_words * 4 <= tile.arithmetic.machine.cache_bytes // 4
+
+
 def _band_rows(tile: Tile, weight_words: Dim) -> Dim:
     """Rows that pass under every panel before the next rows start."""
     # Weights that all fit in L2 are reread for free, and the output is then written row after row.
-    return choose(weight_words * 4 <= tile.arithmetic.machine.cache_bytes // 4, 8 * tile.rows, 64 * tile.rows)
+    return choose(_fits_cache(tile, weight_words), 8 * tile.rows, 64 * tile.rows)

@@ -1,5 +1,7 @@
 """Convolutions and pools on a CPU."""
 
+import dataclasses
+
 from relaxkit import weight_transforms
 from relaxkit.passes.fuse_conv import read_window
 from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, require
@@ -27,7 +29,11 @@ def lower_conv(site: Site) -> Expr:
     if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
         packed = derive(weight_transforms.pack_depthwise, weights.expr)
         return site.call(depthwise, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
-    exact, math = Arithmetic(machine), arithmetic_for(site, window.channels)
+    exact, math = Arithmetic(machine), arithmetic_for(site, window.channels // window.groups)
+    if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
+        # Half a vector wastes less on narrow groups than zero weights do.
+        machine = dataclasses.replace(machine, lanes=8)
+        exact = math = Arithmetic(machine)
     math, merged = math if supports(math, window) else exact, merged_groups(machine, window)
     # Winograd stays in float32, where its rounding is small, and can still beat a lower precision.
     if side := patch_size(machine, window, math.speed if math.is_native else 1):

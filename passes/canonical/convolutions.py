@@ -1,4 +1,4 @@
-"""BatchNorm is a scale and a shift for each channel, and a convolution's weights absorb the scale."""
+"""What a convolution absorbs: zero padding before it, and BatchNorm or any scale for each channel after it."""
 
 import numpy as np
 from tvm import relax
@@ -56,9 +56,30 @@ def merge_shifts(graph: Graph, node: Node) -> Expr:
     return inner.expr + (first.expr + second.expr)
 
 
+def fold_padding(graph: Graph, node: Node) -> Expr:
+    pad, attrs = node.args[0], node.attrs
+    if pad.op != "pad" or pad.attrs.pad_mode != "constant" or pad.attrs.pad_value != 0:
+        return None
+    widths = [int(width) for width in pad.attrs.pad_width]
+    if not attrs.data_layout.startswith("NC") or any(widths[:4]) or min(widths) < 0:
+        return None
+    padding = [own + more for own, more in zip(attrs.padding, widths[4::2] + widths[5::2], strict=True)]
+    names = ("groups", "data_layout", "kernel_layout", "out_layout")
+    options = {"out_dtype": node.dtype, **{name: getattr(attrs, name) for name in names}}
+    make = getattr(relax.op.nn, node.op)
+    return make(
+        pad.args[0].expr, node.args[1].expr, list(attrs.strides), padding, list(attrs.dilation), **options
+    )
+
+
 def _with_constant(node: Node) -> tuple[Node, Node | None]:
     a, b = node.args
     return (a, b) if b.op == "constant" else (b, a) if a.op == "constant" else (node, None)
 
 
-RULES = [(("getitem",), split_batch_norm), (("multiply",), fold_scale), (("add",), merge_shifts)]
+RULES = [
+    (CONVOLUTIONS, fold_padding),
+    (("getitem",), split_batch_norm),
+    (("multiply",), fold_scale),
+    (("add",), merge_shifts),
+]
