@@ -1,0 +1,77 @@
+"""Attention, RoPE, norms, softmax, scans and lone elementwise operators on a GPU."""
+
+from tvm import relax
+
+from relaxkit.passes.fuse_attention import read_attention
+from relaxkit.passes.fuse_rope import read_rotation
+from relaxkit.passes.graph import Expr, require
+from relaxkit.passes.lower.cpu.elementwise import _BOUNDARIES
+from relaxkit.passes.lower.norm import Norm
+from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.lower.site import Site, tensor_type
+from relaxkit.tir_kernels.cuda import elementwise, rows
+from relaxkit.tir_kernels.cuda.attention import WIDEST_HEAD, attention
+from relaxkit.tir_kernels.cuda.scan import scan
+from relaxkit.tir_kernels.dims import is_static, same_shape
+
+
+@register_kernel("attention", target="cuda")
+def lower_attention(site: Site) -> Expr:
+    site.require_dtype("float32")
+    match = read_attention(site.find("softmax"))
+    assert match is not None
+    for width in (match.spec.q.shape[-1], match.spec.v.shape[-1]):
+        fits = is_static(width) and 0 < width <= WIDEST_HEAD
+        require(fits, f"the kernel needs heads of a fixed width up to {WIDEST_HEAD}")
+    return site.call(attention, match.spec, args=match.args)
+
+
+@register_kernel("rope", target="cuda")
+def lower_rope(site: Site) -> Expr:
+    site.require_dtype("float32")
+    match = read_rotation(site.result)
+    assert match is not None
+    return site.call(elementwise.rope, match.spec, args=match.args)
+
+
+@register_kernel("norm", target="cuda")
+def lower_norm(site: Site) -> Expr:
+    site.require_dtype("float32")
+    norm = Norm.read(site)
+    statistics = norm.shape, norm.axes, norm.epsilon, norm.centre
+    tensors = len(norm.addends), norm.keep_sum, site.result.shape, norm.tail.epilogue
+    return site.call(rows.norm, *statistics, *tensors, args=[*norm.addends, *norm.tail.operands])
+
+
+@register_kernel("softmax", target="cuda")
+def lower_softmax(site: Site) -> Expr:
+    site.require_dtype("float32")
+    shape, axis = site.result.shape, site.result.axis(site.result.attrs.axis)
+    require(axis == len(shape) - 1, "dlight serves other axes than the last")
+    return site.call(rows.softmax, shape, args=site.result.args)
+
+
+@register_kernel("cumsum", "cumprod", target="cuda")
+def lower_scan(site: Site) -> Expr:
+    node, x = site.result, site.result.args[0].expr
+    if node.attrs.axis is None:
+        x = site.emit(relax.op.flatten(x))
+    dtype = node.dtype if node.dtype[-2:] in ("32", "64") else "float32" if "float" in node.dtype else "int32"
+    if node.args[0].dtype != dtype:
+        x = site.emit(relax.op.astype(x, dtype))
+    op = "add" if node.op == "cumsum" else "multiply"
+    spec = node.shape, node.axis(node.attrs.axis or 0), op, bool(node.attrs.exclusive), dtype
+    result = site.call(scan, *spec, args=[x], out=tensor_type(node.shape, dtype))
+    return result if dtype == node.dtype else relax.op.astype(site.emit(result), node.dtype)
+
+
+@register_kernel("add", "ewise_fma", target="cuda")
+def lower_elementwise(site: Site) -> Expr:
+    site.require_dtype("float32")
+    node = site.call_node
+    require(
+        {other.op for other in node.args + node.users} <= {*_BOUNDARIES},
+        "TVM can fuse it with its neighbours",
+    )
+    require(all(same_shape(arg.shape, node.shape) for arg in node.args), "dlight serves a broadcast")
+    return site.call(elementwise.add if node.op == "add" else elementwise.fma, node.shape, args=node.args)

@@ -1,0 +1,147 @@
+"""The float32 product: tiles go through shared memory, and each thread sums a small tile in registers.
+
+Shared memory holds both sides depth-major, so that a thread reads four rows or columns in one access.
+"""
+
+from dataclasses import dataclass
+
+from relaxkit.tir_kernels.cuda.operands import Operand
+from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
+from relaxkit.tir_kernels.cuda.threads import (
+    QUAD,
+    WARP,
+    barrier,
+    filled,
+    lanes,
+    launch,
+    registers,
+    shared,
+    unroll,
+)
+from relaxkit.tir_kernels.dims import Dim, ceil_div
+from relaxkit.tir_kernels.script import Buffer, Expr, store
+
+_THREADS = 256
+# A warp covers 4 by 8 threads' tiles: each quarter of it then reads one run of 128 bytes, or one quad.
+_LANES_ACROSS = 8
+
+
+@dataclass(frozen=True)
+class FloatTile:
+    """A block computes `rows` by `columns`, `depth` at a step; a thread, `quads` squares of four by four.
+
+    Where that leaves threads over, they form slices, each of which takes a share of every step's depth.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    quads: tuple[int, int]
+
+    def multiply(self, p: Problem) -> None:
+        with launch(p.blocks(self.rows, self.columns), _THREADS) as (block, thread):
+            _Block(self, p, block, thread).run()
+
+
+# Largest first. A larger tile loads less for each multiplication; a smaller one gives more blocks.
+FLOAT_TILES = (FloatTile(128, 128, 8, (2, 2)), FloatTile(64, 64, 32, (2, 1)), FloatTile(32, 32, 64, (1, 1)))
+
+
+class _Side:
+    """One operand's two tiles in shared memory, from `base` on."""
+
+    def __init__(self, lines: int, depth: int, quads: int, base: int) -> None:
+        self.lines, self.depth, self.quads, self.base = lines, depth, quads, base
+        # With this padding, four steps of depth lie 16 banks apart.
+        self.pitch = lines + QUAD
+        self.end = base + 2 * depth * self.pitch
+        self.threads = lines // (quads * QUAD)
+
+    def at(self, half: Dim, k: Dim, line: Dim) -> Expr:
+        return self.base + (half * self.depth + k) * self.pitch + line
+
+    def line(self, position: Expr, quad: Dim) -> Expr:
+        """A thread's quads lie far apart, so that neighbouring threads read neighbouring quads."""
+        return (quad * self.threads + position) * QUAD
+
+    def stager(self, operand: Operand, batch: Dim, first: Dim, thread: Expr) -> Stager:
+        def place(chunk: Expr) -> tuple[Expr, Expr]:
+            if operand.along_depth:  # A warp takes one 32-byte sector of 16 lines, and hits every bank once.
+                return chunk // 2 % self.lines, (chunk // (2 * self.lines) * 2 + chunk % 2) * QUAD
+            return chunk % (self.lines // QUAD) * QUAD, chunk // (self.lines // QUAD)
+
+        return Stager(operand, batch, first, (self.lines, self.depth), thread, _THREADS, place)
+
+    def deposit(self, stager: Stager, memory: Buffer, half: Dim) -> None:
+        for line, k, at in stager.groups:
+            if stager.operand.along_depth:
+                with unroll(QUAD) as i:
+                    store(memory, self.at(half, k + i, line), stager.values[at + i])
+            else:
+                store(memory, lanes(self.at(half, k, line)), stager.values[lanes(at)])
+
+    def read(self, memory: Buffer, half: Dim, k: Dim, position: Expr) -> Buffer:
+        values = registers("fragment", self.quads * QUAD)
+        with unroll(self.quads) as quad:
+            store(values, lanes(quad * QUAD), memory[lanes(self.at(half, k, self.line(position, quad)))])
+        return values
+
+
+class _Block:
+    def __init__(self, tile: FloatTile, p: Problem, block: Expr, thread: Expr) -> None:
+        self.tile, self.p, self.thread = tile, p, thread
+        self.batch, self.row, self.column = p.locate(block, tile.rows, tile.columns)
+        self.left = _Side(tile.rows, tile.depth, tile.quads[0], 0)
+        self.right = _Side(tile.columns, tile.depth, tile.quads[1], self.left.end)
+        per_slice = self.left.threads * self.right.threads
+        self.slices, self.slice = _THREADS // per_slice, thread // per_slice
+        warp, lane, warps_across = (
+            thread % per_slice // WARP,
+            thread % WARP,
+            self.right.threads // _LANES_ACROSS,
+        )
+        self.y = warp // warps_across * (WARP // _LANES_ACROSS) + lane // _LANES_ACROSS
+        self.x = warp % warps_across * _LANES_ACROSS + lane % _LANES_ACROSS
+        self.height, self.width = (quads * QUAD for quads in tile.quads)
+        self.memory = shared("tiles", self.right.end)
+        self.sums = filled("sums", self.height * self.width)
+
+    def run(self) -> None:
+        p = self.p
+        left = self.left.stager(p.left, self.batch, self.row, self.thread)
+        right = self.right.stager(p.right, self.batch, self.column, self.thread)
+
+        def deposit(half: Dim) -> None:
+            self.left.deposit(left, self.memory, half)
+            self.right.deposit(right, self.memory, half)
+
+        double_buffered(ceil_div(p.depth, self.tile.depth), [left, right], deposit, self._accumulate)
+        with unroll(self.height) as i, unroll(self.right.quads) as quad:
+            row, column = self.left.line(self.y, i // QUAD) + i % QUAD, self.right.line(self.x, quad)
+            at = i * self.width + quad * QUAD
+            if self.slices == 1:
+                p.finish(self.batch, self.row + row, self.column + column, lambda j: self.sums[at + j])
+            else:
+                place = (self.slice * self.tile.rows + row) * self.tile.columns + column
+                store(self.memory, lanes(place), self.sums[lanes(at)])
+        if self.slices > 1:
+            barrier()
+            self._join_slices()
+
+    def _accumulate(self, half: Dim) -> None:
+        share, sums = self.tile.depth // self.slices, self.sums
+        with unroll(share) as step:
+            k = self.slice * share + step
+            a, b = self.left.read(self.memory, half, k, self.y), self.right.read(self.memory, half, k, self.x)
+            with unroll(self.height) as i, unroll(self.width) as j:
+                store(sums, i * self.width + j, a[i] * b[j] + sums[i * self.width + j])
+
+    def _join_slices(self) -> None:
+        columns, size = self.tile.columns, self.tile.rows * self.tile.columns
+        with unroll(size // (QUAD * _THREADS)) as turn:
+            at, total = (turn * _THREADS + self.thread) * QUAD, filled("total", QUAD)
+            with unroll(self.slices) as i:
+                store(total, lanes(0), total[lanes(0)] + self.memory[lanes(i * size + at)])
+            self.p.finish(
+                self.batch, self.row + at // columns, self.column + at % columns, lambda j: total[j]
+            )

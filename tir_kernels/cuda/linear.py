@@ -1,0 +1,109 @@
+"""Linear layers, matrix products and convolutions. The host picks a tile from the sizes of each call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+
+from relaxkit.tir_kernels.cuda.access import Writer
+from relaxkit.tir_kernels.cuda.float_tiles import FLOAT_TILES, FloatTile
+from relaxkit.tir_kernels.cuda.half_tiles import HALF_TILES, HalfTile
+from relaxkit.tir_kernels.cuda.operands import Matrices, Patches
+from relaxkit.tir_kernels.cuda.product import Problem, multiply_rows
+from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS, first_that_suits
+from relaxkit.tir_kernels.dims import Shape, is_static, product, same
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
+from relaxkit.tir_kernels.script import Kernel, either
+from relaxkit.tir_kernels.specs import Window
+from relaxkit.tir_kernels.view import View
+
+# Up to this many rows, streaming the weights once for each beats a tile that is mostly empty.
+_FEW_ROWS = 4
+
+
+def linear(
+    x: View,
+    columns: int,
+    out_shape: Shape,
+    epilogue: Epilogue = NO_EPILOGUE,
+    parts: int = 1,
+    dtype: str = "float32",
+) -> tvm.IRModule:
+    """main(x, weights, *operands, out), for x (..., K), dense along K, and weights (columns * parts, K).
+
+    With two parts, the rows of two matrices alternate, and the epilogue gets both sums.
+    Weights of `dtype` float16 go to the tensor cores.
+    """
+    depth = x.shape[-1]
+    weights = View.of((columns * parts, depth), dtype)
+    with Kernel() as kernel:
+        left = Matrices(kernel.input("x", x.base), x)
+        right = Matrices(kernel.input("weights", weights.base, dtype), weights)
+        writer = Writer(
+            epilogue, kernel.operands(epilogue.operands), kernel.output("out", out_shape), columns
+        )
+        _multiply(Problem(left, right, 1, product(x.shape[:-1]), columns * parts, depth, writer, parts))
+    return kernel.module
+
+
+def matmul(a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE) -> tvm.IRModule:
+    """main(a, b, *operands, out), for a (..., M, K), dense along K, and b (..., K, N), dense along either.
+
+    The leading axes broadcast.
+    """
+    *own_batch, depth, columns = b.shape
+    batched = not same(product(own_batch), 1)
+    batch: list[Any] = []
+    if batched:
+        rank = max(len(a.shape), len(b.shape))
+        shapes = ((1,) * (rank - len(view.shape)) + view.shape[:-2] for view in (a, b))
+        batch = [y if same(x, 1) else x for x, y in zip(*shapes, strict=True)]
+        a, b = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (a, b))
+    rows = a.shape[-2] if batched else product(a.shape[:-1])
+    with Kernel() as kernel:
+        left = Matrices(kernel.input("a", a.base), a, batched)
+        right = Matrices(kernel.input("b", b.base), b.swap_last_axes(), batched)
+        writer = Writer(
+            epilogue, kernel.operands(epilogue.operands), kernel.output("out", out_shape), columns
+        )
+        _multiply(Problem(left, right, product(batch), rows, columns, depth, writer))
+    return kernel.module
+
+
+def conv(window: Window, epilogue: Epilogue = NO_EPILOGUE, dtype: str = "float32") -> tvm.IRModule:
+    """main(x, weights, *operands, out), for weights (groups, outputs of a group, taps * inputs of a group).
+
+    An implicit product: the matrix of windows exists only tile by tile, in shared memory.
+    """
+    w = window
+    columns, depth = w.out_channels // w.groups, product(w.kernel) * w.channels // w.groups
+    weights = View.of((w.groups, columns, depth), dtype)
+    with Kernel() as kernel:
+        left = Patches(kernel.input("x", w.in_shape), w)
+        right = Matrices(kernel.input("weights", weights.base, dtype), weights, batched=True)
+        operands = kernel.operands(epilogue.operands)
+        writer = Writer(epilogue, operands, kernel.output("out", w.out_shape), w.out_channels)
+        rows = product([w.batch, *w.out_size])
+        _multiply_tiles(Problem(left, right, w.groups, rows, columns, depth, writer, side_by_side=True))
+    return kernel.module
+
+
+def _multiply(p: Problem) -> None:
+    for few in either(p.right.along_depth and p.rows <= _FEW_ROWS):
+        (multiply_rows if few else _multiply_tiles)(p)
+
+
+def _multiply_tiles(p: Problem) -> None:
+    """Use the largest tile that is over half full, and still gives every multiprocessor a block."""
+
+    def suits(tile: FloatTile | HalfTile) -> Any:
+        needs = [2 * p.rows > tile.rows, 2 * p.columns > tile.columns]
+        needs.append(p.blocks(tile.rows, tile.columns) >= ENOUGH_BLOCKS)
+        open_needs = [need for need in needs if not is_static(need)]
+        return all(need for need in needs if is_static(need)) and (
+            not open_needs or tvm.tirx.all(*open_needs)
+        )
+
+    tiles: Sequence[FloatTile | HalfTile] = HALF_TILES if p.right.dtype == "float16" else FLOAT_TILES
+    for tile in first_that_suits(tiles, suits):
+        tile.multiply(p)

@@ -1,0 +1,165 @@
+"""Launches, barriers, shuffles and on-chip memory, as words for `script.Kernel`.
+
+Indices within a block are int32, which is what a GPU computes in. Offsets into tensors are int64.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tvm import tirx
+from tvm.sym import Analyzer
+from tvm.tirx.script import builder as T
+
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same
+from relaxkit.tir_kernels.script import Buffer, Expr, either, named, store, when
+
+Choice = TypeVar("Choice")
+
+WARP = 32
+# Elements of float32 in the widest load, 16 bytes.
+QUAD = 4
+# A grid this large keeps most multiprocessors of an A100 (108) or H100 (132) busy.
+ENOUGH_BLOCKS = 96
+
+ZERO, LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
+
+
+def narrow(value: Dim) -> Dim:
+    return value if isinstance(value, int) else value.astype("int32")
+
+
+def wide(value: Dim) -> Dim:
+    return value if isinstance(value, int) else value.astype("int64")
+
+
+def is_multiple(value: Dim, factor: int) -> bool:
+    """Judged as TVM's code generator does, when it decides whether a vector load is aligned."""
+    if is_static(value):
+        return value % factor == 0
+    known = Analyzer().modular_set(value)
+    return known.coeff % factor == 0 and known.base % factor == 0
+
+
+class Register:
+    """A scalar of one thread that can be assigned."""
+
+    def __init__(self, name: str, value: Expr) -> None:
+        self._cell = registers(name, 1, str(value.ty.dtype))
+        self.set(value)
+
+    def set(self, value: Expr) -> None:
+        store(self._cell, 0, value)
+
+    def get(self) -> Expr:
+        return self._cell[0]
+
+
+def keep(name: str, value: Dim, multiple: int = 1) -> Dim:
+    """Compute a value once, without losing sight of what it is a multiple of."""
+    value = as_dim(value)
+    if isinstance(value, int | tirx.Var):
+        return value
+    return (
+        Register(name, value).get() if multiple == 1 else Register(name, value // multiple).get() * multiple
+    )
+
+
+def split(index: Expr, extents: Sequence[Dim]) -> list[Dim]:
+    """The row-major coordinates of an index. TVM's `//` would correct for signs that cannot occur."""
+    coordinates: list[Dim] = []
+    for extent in reversed(extents[1:]):
+        index = keep("index", index)
+        divisor = max(extent, 1) if is_static(extent) else extent.astype(str(index.ty.dtype))
+        coordinates.insert(0, keep("at", tirx.truncmod(index, divisor)))
+        index = tirx.truncdiv(index, divisor)
+    return [0 if same(extents[0], 1) else keep("at", index), *coordinates]
+
+
+@contextlib.contextmanager
+def launch(blocks: Dim, threads: int) -> Iterator[tuple[Expr, Expr]]:
+    """The statements inside run on the GPU; gives (block, thread). An empty grid is not launched."""
+    with when(as_expr(blocks) > 0):
+        with T.launch_thread("blockIdx.x", max(blocks, 1) if is_static(blocks) else narrow(blocks)) as block:
+            with T.launch_thread("threadIdx.x", threads) as thread:
+                # TVM is to add no barriers of its own, and to leave unrolling to nvcc.
+                with T.attr(0, "hand_threaded", 1), T.attr(0, "pragma_unroll_explicit", 0):
+                    yield block, thread
+
+
+def first_that_suits(choices: Sequence[Choice], suits: Callable[[Choice], Any]) -> Iterator[Choice]:
+    """`for choice in first_that_suits(...):` writes a launch for each choice that the host may make.
+
+    The last choice serves if no other does.
+    """
+    if len(choices) == 1:
+        yield choices[0]
+        return
+    for holds in either(suits(choices[0])):
+        yield from choices[:1] if holds else first_that_suits(choices[1:], suits)
+
+
+def loop(extent: Dim) -> Any:
+    return T.serial(narrow(extent))
+
+
+def unroll(extent: int) -> Any:
+    """A loop whose index may address registers."""
+    return T.unroll(extent)
+
+
+def registers(name: str, size: int, dtype: str = "float32") -> Buffer:
+    return named(name, T.alloc_buffer([size], dtype, scope="local"))
+
+
+def filled(name: str, size: int, value: Expr = ZERO) -> Buffer:
+    buffer = registers(name, size)
+    with unroll(size) as i:
+        store(buffer, i, value)
+    return buffer
+
+
+def shared(name: str, size: int, dtype: str = "float32", dynamic: bool = False) -> Buffer:
+    """Memory for the whole block. More than 48 KiB must be `dynamic`."""
+    return named(name, T.alloc_buffer([size], dtype, scope="shared.dyn" if dynamic else "shared"))
+
+
+def lanes(start: Dim, count: int = QUAD) -> Expr:
+    """The index of `count` neighbours that move in one access; `start` must be a multiple of it."""
+    start = tirx.const(start, "int32") if isinstance(start, int) else start
+    return start if count == 1 else tirx.Ramp(start, tirx.const(1, str(start.ty.dtype)), count)
+
+
+def barrier() -> None:
+    T.evaluate(T.call_extern("void", "__syncthreads"))
+
+
+def any_in_block(vote: Expr) -> Expr:
+    """A barrier that also tells every thread whether some thread's vote is not zero."""
+    return Register("any", T.call_extern("int32", "__syncthreads_or", vote)).get() != 0
+
+
+def shuffled(intrinsic: str, value: Expr, lane: int) -> Expr:
+    """Another lane's value, by one of CUDA's shuffles. The whole warp must call it."""
+    everyone = tirx.const(2**WARP - 1, "uint32")
+    return Register("other", T.call_extern(str(value.ty.dtype), intrinsic, everyone, value, lane)).get()
+
+
+def across_lanes(value: Expr, combine: Callable[[Expr, Expr], Expr], width: int = WARP) -> Expr:
+    """Combine a value over each `width` neighbouring lanes, for all of them. The whole warp must call it."""
+    result = Register("reduced", value)
+    for step in range(width.bit_length() - 1):
+        result.set(combine(result.get(), shuffled("__shfl_xor_sync", result.get(), 1 << step)))
+    return result.get()
+
+
+def across_block(value: Expr, combine: Callable[[Expr, Expr], Expr], thread: Expr, threads: int) -> Expr:
+    """Combine a value over the block, for every thread."""
+    warps = threads // WARP
+    partial, value = shared("partial", warps), across_lanes(value, combine)
+    with when(thread % WARP == 0):
+        store(partial, thread // WARP, value)
+    barrier()
+    value = across_lanes(partial[thread % warps], combine, warps)
+    barrier()  # TVM may give the next reduction the same memory.
+    return value
