@@ -1,0 +1,49 @@
+// What the parts of the emulator, and the kernels compiled for it, know of each other.
+#pragma once
+#include <vector_types.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace emulator {
+
+constexpr int kWarp = 32, kMostThreads = 1024;
+
+struct Launch {
+  uint3 grid, block;
+  size_t dynamic_shared_bytes;
+  void (*kernel)(void** arguments);
+  void** arguments;
+};
+
+// threads.cc. A thread's place never changes, so the compiler may ask for it once.
+struct Place {
+  uint3 thread, block, block_size, grid_size;
+  int rank;
+};
+__attribute__((const)) Place place();
+const char* run(const Launch&);  // The first fault, or null.
+[[noreturn]] void fault(const char* what);
+int running_thread();
+bool is_on_a_stack(const void*);
+int barrier(int vote);  // Whether any thread of the block voted.
+void warp_barrier();
+uint64_t shuffle(uint64_t value, int lane);
+
+// memory.cc
+void* allocate(size_t bytes);
+void release(void*);
+bool is_allocated(const void*, size_t bytes);
+void* shared_array(int id, size_t bytes);
+void* dynamic_shared_array();
+void begin_launch(size_t dynamic_shared_bytes);
+void begin_block();
+void pass_barrier();
+
+// traffic.cc
+extern bool counting_traffic;
+void note_access(const void* instruction, const void* address, size_t bytes, bool shared);
+void note_matrix_load(size_t stride_bytes);
+void count_warp_traffic();
+
+}  // namespace emulator

@@ -1,0 +1,122 @@
+// CUDA's language extensions, for g++. Included ahead of the source that TVM generates.
+#include <cuda.h>
+#include <cuda_fp16.h>
+#include <math.h>
+#include <math_constants.h>
+#include <vector_functions.h>
+
+#include <cstring>
+#include <utility>
+
+#include "emulator.h"
+
+#define __launch_bounds__(...)
+#define threadIdx (emulator::place().thread)
+#define blockIdx (emulator::place().block)
+#define blockDim (emulator::place().block_size)
+#define gridDim (emulator::place().grid_size)
+
+inline void __syncthreads() { emulator::barrier(0); }
+inline int __syncthreads_or(int vote) { return emulator::barrier(vote); }
+inline unsigned __activemask() { return ~0u; }
+
+#define SHUFFLE(name, source_lane)                       \
+  template <class T>                                     \
+  T name(unsigned, T value, int by, int width = 32) {    \
+    int lane = emulator::place().rank % emulator::kWarp; \
+    uint64_t bits = 0;                                   \
+    memcpy(&bits, &value, sizeof value);                 \
+    bits = emulator::shuffle(bits, source_lane);         \
+    memcpy(&value, &bits, sizeof value);                 \
+    return value;                                        \
+  }
+SHUFFLE(__shfl_sync, lane / width * width + by % width)
+SHUFFLE(__shfl_down_sync, lane % width + by < width ? lane + by : lane)
+SHUFFLE(__shfl_up_sync, lane % width >= by ? lane - by : lane)
+SHUFFLE(__shfl_xor_sync, (lane ^ by) / width <= lane / width ? lane ^ by : lane)
+
+// As on a GPU, these drop a NaN.
+template <class A, class B> auto max(A a, B b) { return a > b || b != b ? a : b; }
+template <class A, class B> auto min(A a, B b) { return a < b || b != b ? a : b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline half hexp(half x) { return expf(x); }
+inline half hsqrt(half x) { return sqrtf(x); }
+
+// Tensor cores. How a fragment is spread over the lanes is unspecified; here the first holds it all.
+namespace nvcuda::wmma {
+
+struct matrix_a;
+struct matrix_b;
+struct accumulator;
+struct row_major;
+struct col_major;
+enum layout_t { mem_row_major, mem_col_major };
+
+template <class Use, int M, int N, int K, class T, class Layout = void>
+struct fragment {
+  using Element = T;
+  static constexpr int rows = std::is_same_v<Use, matrix_b> ? K : M;
+  static constexpr int columns = std::is_same_v<Use, matrix_a> ? K : N;
+  static constexpr layout_t layout = std::is_same_v<Layout, col_major> ? mem_col_major : mem_row_major;
+  float values[rows][columns];
+};
+
+#define FOR_EACH_ELEMENT(Fragment)                   \
+  if (emulator::place().rank % emulator::kWarp == 0) \
+    for (int i = 0; i < Fragment::rows; i++)         \
+      for (int j = 0; j < Fragment::columns; j++)
+
+inline void check_tile(const void* start, size_t stride_bytes) {
+  emulator::warp_barrier();
+  if (uintptr_t(start) % 32 || stride_bytes % 16) emulator::fault("misaligned tensor-core tile");
+}
+
+template <class F, class T>
+void fill_fragment(F& tile, T value) {
+  FOR_EACH_ELEMENT(F) tile.values[i][j] = value;
+}
+
+template <class F, class T>
+void load_matrix_sync(F& tile, const T* start, unsigned stride, layout_t layout = F::layout) {
+  check_tile(start, stride * sizeof(T));
+  emulator::note_matrix_load(stride * sizeof(T));
+  FOR_EACH_ELEMENT(F) tile.values[i][j] = T(start[layout == mem_col_major ? j * stride + i : i * stride + j]);
+}
+
+template <class F, class T>
+void store_matrix_sync(T* start, const F& tile, unsigned stride, layout_t layout) {
+  check_tile(start, stride * sizeof(T));
+  FOR_EACH_ELEMENT(F) start[layout == mem_col_major ? j * stride + i : i * stride + j] = tile.values[i][j];
+}
+
+template <class C, class A, class B>
+__attribute__((no_sanitize("thread", "undefined"))) void mma_sync(C& result, const A& a, const B& b, const C& c) {
+  FOR_EACH_ELEMENT(C) {
+    float sum = c.values[i][j];
+    for (int k = 0; k < A::columns; k++) sum += a.values[i][k] * b.values[k][j];
+    result.values[i][j] = typename C::Element(sum);
+  }
+}
+
+}  // namespace nvcuda::wmma
+
+namespace emulator {
+
+template <class T>
+__attribute__((no_sanitize("thread"))) T argument(void** arguments, size_t position) {
+  return *static_cast<T*>(arguments[position]);
+}
+
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), void** arguments) {
+  [&]<size_t... positions>(std::index_sequence<positions...>) {
+    kernel(argument<Parameters>(arguments, positions)...);
+  }(std::index_sequence_for<Parameters...>{});
+}
+
+}  // namespace emulator
+
+#define EXPORT_KERNEL(name) \
+  extern "C" void launch_##name(void** arguments) { emulator::call(name, arguments); }
