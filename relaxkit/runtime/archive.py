@@ -70,6 +70,8 @@ class Archive:
 
     def __init__(self, content: IO[bytes], name: str) -> None:
         self.name = name
+        # Set for a cache entry: one found damaged, however late, is deleted and so made again.
+        self.disposable = False
         self._memory: bytes | None = None
         size = content.seek(0, os.SEEK_END)
         if isinstance(content, io.BytesIO):
@@ -93,6 +95,10 @@ class Archive:
             raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
     def damaged(self, reason: str) -> RelaxkitError:
+        if self.disposable:
+            reason += "; compile the model again"
+            with contextlib.suppress(OSError):
+                os.unlink(self.name)
         return RelaxkitError(f"{self.name} is damaged: {reason}")
 
     def _read_manifest(self, file_size: int) -> tuple[dict[str, Any], dict[str, list[int]]]:

@@ -77,7 +77,8 @@ def find(key: str) -> Archive | None:
     except (OSError, RelaxkitError):
         return None
     with contextlib.suppress(OSError):
-        path.touch()
+        os.utime(path)
+    entry.disposable = True
     return entry
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,8 +15,9 @@ from relaxkit.runtime import archive as rkx
 from relaxkit.runtime import cache, compiling, recipes
 from relaxkit.runtime.archive import Archive
 from relaxkit.runtime.compiling import Compiled
-from relaxkit.runtime.options import Options, Variant
-from relaxkit.runtime.program import Program, obstacle
+from relaxkit.runtime.native import LoadError
+from relaxkit.runtime.options import Options
+from relaxkit.runtime.program import obstacle
 from relaxkit.runtime.signature import TensorSpec, specs_from_json
 from relaxkit.runtime.source import Origin
 from relaxkit.runtime.threads import check_threads, default_threads
@@ -71,10 +72,6 @@ class Model:
 
     def _overrides_a_default(self, inputs: Any) -> bool:
         return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
-
-    def _variant(self, name: Any, prepare: Callable[[Any], Any]) -> Program:
-        """For use inside relaxkit: this model's source, compiled after `prepare` has changed its IRModule."""
-        return self._variants.program(Variant(name, prepare=prepare))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .rkx file. It appears whole or not at all."""
@@ -164,7 +161,10 @@ def _open(archive: Archive, threads: int | None, use_cache: bool) -> Model:
     try:
         options = Options.from_json(archive.manifest["options"])
         if not (reason := _reason_to_recompile(archive)):
-            return Model(Compiled(archive, count), options, threads, use_cache)
+            try:
+                return Model(Compiled(archive, count), options, threads, use_cache)
+            except LoadError as error:
+                reason = str(error)
         compiling.require_same_passes(archive, options, reason)
         if (program := archive.manifest["program"]) and obstacle(program):
             options = dataclasses.replace(options, target=None if program["device"] == "cpu" else "cuda")

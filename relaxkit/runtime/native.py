@@ -25,6 +25,10 @@ if "tvm" not in sys.modules:
 _serial = itertools.count(1)
 
 
+class LoadError(RelaxkitError):
+    """Intact code that this system refuses, as when it needs a newer C library."""
+
+
 @contextlib.contextmanager
 def _library_path(code: bytes) -> Iterator[str]:
     """A path never used before: the loader answers a known path with the library it first found there."""
@@ -43,7 +47,12 @@ def _library_path(code: bytes) -> Iterator[str]:
 
 
 def _load(path: str) -> Any:
-    return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    try:
+        return tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+    except RuntimeError as error:
+        raise LoadError(
+            f"the system cannot load the compiled code: {str(error).rpartition(path)[2].strip(': ')}"
+        ) from error
 
 
 class Support:
@@ -56,7 +65,7 @@ class Support:
         with _library_path(code) as path:
             self.module = _load(path)
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)  # Kernels call relaxkit_expect.
-        self.run = self.module["run"]
+        self.run = self.module["relaxkit_run"]
         self.trim = library.relaxkit_trim
         self._adopt = library.relaxkit_adopt
 

@@ -236,8 +236,8 @@ static int give_workspace(int device_type, int device, void* data) {
   return in_task ? TVMBackendFreeWorkspace(device_type, device, data) : (heap_give(data), 0);
 }
 
-/* run(threads, cores, forget, function, *arguments): call `function`, then `forget`. */
-int __tvm_ffi_run(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+/* relaxkit_run(threads, cores, forget, function, *arguments): call `function`, then `forget`. */
+int __tvm_ffi_relaxkit_run(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   (void)self;
   int threads = (int)args[0].v_int64;
   int barrier[threads * BARRIER_STRIDE];

@@ -128,6 +128,15 @@ def test_a_damaged_entry_is_replaced(builds, cache_folder, damage):
     assert [added(relaxkit.compile(adder(1))) for _ in range(2)] == [1, 1] and len(builds) == 2
 
 
+def test_damage_that_only_saving_meets_is_not_kept(builds, cache_folder, tmp_path):
+    relaxkit.compile(adder(1))
+    (entry,) = cache_folder.iterdir()
+    entry.write_bytes(entry.read_bytes().replace(b"relaxkit.tensor", b"relaxkit.broken"))
+    with pytest.raises(relaxkit.RelaxkitError, match="compile the model again"):
+        relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
+    relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
+
+
 def test_a_folder_that_cannot_be_written(builds, cache_folder):
     cache_folder.write_text("a file is in the way")
     assert added(relaxkit.compile(adder(1))) == 1

@@ -12,7 +12,7 @@ from tvm import relax
 
 import relaxkit
 from relaxkit import RelaxkitError, cpu
-from relaxkit.runtime import archive, native
+from relaxkit.runtime import archive, native, onnx_source
 from tests.runtime.models import TABLE, WEIGHT, assert_right, encoder, feed, in_new_process, write
 
 
@@ -70,6 +70,13 @@ def test_code_that_does_not_suit_is_compiled_again_and_never_loaded(saved, tmp_p
         archive.write(file, old.manifest, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
     assert_right(relaxkit.load(tmp_path / "other.rkx"))
     assert len(loaded) == 1 and loaded != [b"foreign"]
+
+
+def test_code_that_the_system_refuses_is_compiled_again(saved, tmp_path):
+    old = archive.Archive.open(saved)
+    with open(tmp_path / "refused.rkx", "w+b") as file:
+        archive.write(file, old.manifest, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
+    assert_right(relaxkit.load(tmp_path / "refused.rkx"))
 
 
 @pytest.mark.skipif(cpu.architecture() != "x86_64", reason="names an x86 CPU")
@@ -136,6 +143,26 @@ def test_a_malformed_manifest_gives_only_our_error(saved, data, value):
     path = edited(saved, saved.with_name("malformed.rkx"), change)
     try:
         assert isinstance(relaxkit.load(path), relaxkit.Model)
+    except RelaxkitError as error:
+        assert str(error)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_taking_a_damaged_onnx_file_apart_gives_only_our_error(data):
+    proto = encoder(WEIGHT[:, :4])
+    table, listed = proto.graph.initializer
+    table.ClearField("raw_data")
+    table.data_location = table.EXTERNAL
+    table.external_data.add(key="location", value="weights")
+    listed.float_data.extend([1.0] * 1024)
+    listed.ClearField("raw_data")
+    del proto.graph.initializer[data.draw(st.integers(0, 1))]
+    content = bytearray(proto.SerializeToString())
+    for place in data.draw(st.lists(st.integers(-130, 190), min_size=1, max_size=3)):
+        content[place] = data.draw(st.integers(0, 255))
+    try:
+        assert onnx_source.put_together(onnx_source.take_apart(bytes(content))).outputs
     except RelaxkitError as error:
         assert str(error)
 

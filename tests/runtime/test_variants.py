@@ -10,6 +10,7 @@ from tvm import relax
 
 import relaxkit
 from relaxkit.runtime import variants
+from relaxkit.runtime.options import Variant
 from tests.runtime.models import assert_right, make
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)
@@ -64,8 +65,8 @@ def test_a_prepared_variant_of_a_loaded_model_shares_its_weights(saved):
         return module.with_attr("relaxkit.notes", '{"layers": 1}')
 
     model = relaxkit.load(saved)
-    program = model._variant("noted", prepare)
+    program = model._variants.program(Variant("noted", prepare=prepare))
     assert_right(program)
-    assert program.notes == {"layers": 1} and model._variant("noted", None) is program
+    assert program.notes == {"layers": 1} and model._variants.program(Variant("noted")) is program
     own = model._compiled.program().weights
     assert own and all(program.weights[name].data_ptr() == own[name].data_ptr() for name in own)
