@@ -5,15 +5,17 @@ from tvm import relax
 
 from relaxkit.passes.control_flow.assertions import LowerAssertions
 from relaxkit.passes.control_flow.branches import OutlineBranches
+from relaxkit.passes.control_flow.depth import LimitCallDepth
 from relaxkit.passes.control_flow.recursion import FlattenTailCalls
 
 
 def NormalizeControlFlow() -> tvm.transform.Pass:
-    """Put pure code into DataflowBlocks, where it can be fused."""
+    """Make branches and recursion safe, and put pure code into DataflowBlocks, where it can be fused."""
     steps = [
         relax.transform.LambdaLift(),
         FlattenTailCalls(),
         OutlineBranches(),
+        LimitCallDepth(),
         relax.transform.ConvertToDataflow(1),
         LowerAssertions(),
     ]

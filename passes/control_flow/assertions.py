@@ -37,7 +37,9 @@ class LowerAssertions:
         )
         builder = lowerer.builder_
         for name, function in mod.functions_items():
-            if isinstance(function, relax.Function) and not function.is_pure:
+            if isinstance(function, relax.Function) and (
+                not function.is_pure or "relax.force_pure" in function.attrs
+            ):
                 builder.update_func(name, lowerer.visit_expr(function))
         if not lowerer.messages:
             return mod

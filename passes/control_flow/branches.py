@@ -3,18 +3,25 @@
 import tvm
 from tvm import relax
 
+from relaxkit.passes.control_flow.call_graph import recursive_functions
 from relaxkit.passes.control_flow.closures import Captures, symbolic_variables
 
 
-def _computes(branch: relax.SeqExpr) -> bool:
+def _should_move(branch: relax.SeqExpr, recursive: set[tvm.ir.GlobalVar]) -> bool:
     bindings = [binding for block in branch.blocks for binding in block.bindings]
+    if any(isinstance(binding, relax.MatchCast) for binding in bindings):
+        return True
+    # A second call for each level would halve how deep a recursion can go.
+    if recursive.intersection(relax.analysis.all_global_vars(branch)):
+        return False
     calls = [binding.value for binding in bindings if isinstance(binding.value, relax.Call)]
-    is_operator = [isinstance(call.op, tvm.ir.Op) for call in calls]
-    return any(is_operator) or any(isinstance(binding, relax.MatchCast) for binding in bindings)
+    return any(isinstance(call.op, tvm.ir.Op) for call in calls)
 
 
 @relax.expr_functor.mutator
 class _Outliner(relax.PyExprMutator):
+    recursive: set[tvm.ir.GlobalVar]
+
     def outline(self, name: str, function: relax.Function) -> relax.Function:
         self.name = name
         scalars = {param for param in function.params if tvm.ir.is_prim_var(param)}
@@ -31,7 +38,9 @@ class _Outliner(relax.PyExprMutator):
             self.dimensions = set(outer)
             branch = self.visit_with_new_scope(branch)
             branches.append(
-                self._called(branch, f"{self.name}_{side}", outer) if _computes(branch) else branch
+                self._called(branch, f"{self.name}_{side}", outer)
+                if _should_move(branch, self.recursive)
+                else branch
             )
         self.dimensions = outer
         return relax.If(self.visit_expr(choice.cond), *branches)
@@ -40,19 +49,22 @@ class _Outliner(relax.PyExprMutator):
         captures = Captures([branch], [], dimensions)
         pure = not relax.analysis.contains_impure_call(branch)
         function = relax.utils.copy_with_new_vars(relax.Function(captures.params, branch, branch.ty, pure))
-        return self.builder_.add_func(function, name)(*captures.args)
+        callee = self.builder_.add_func(function, name)
+        # FuseTIR would drop `dimensions` from a private function, and with it what match_cast checks.
+        self.builder_.update_func(callee, function.with_attr("global_symbol", callee.name_hint))
+        return callee(*captures.args)
 
 
 @tvm.transform.module_pass(opt_level=0)
 class OutlineBranches:
-    """Move the branches of each `If` into private functions.
+    """Move the branches of each `If` into functions.
 
-    TVM's memory planner lends storage that one branch allocated to the other branch and to the code after
-    the `If`, where it may never have been allocated. The result is a segmentation fault.
+    TVM fuses nothing inside a branch, and its VM confuses symbolic variables that both branches define.
     """
 
     def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
         outliner = _Outliner(mod)
+        outliner.recursive = set(recursive_functions(mod))
         for name, function in mod.functions_items():
             if isinstance(function, relax.Function) and has_branch(function):
                 outliner.builder_.update_func(name, outliner.outline(name.name_hint, function))

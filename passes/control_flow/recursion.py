@@ -9,6 +9,7 @@ import tvm
 from tvm import relax, tirx
 
 from relaxkit.passes.control_flow.branches import has_branch
+from relaxkit.passes.control_flow.call_graph import SHALLOW
 
 _ANY = relax.AnyType()
 
@@ -78,9 +79,8 @@ def _flatten(
         params = [relax.Var("arguments", _ANY), relax.Var("level_shape", relax.ShapeType([level]))]
         declared = relax.Function.create_empty(params, _round_type(), function.is_pure)
         own = builder.add_func(declared, f"{name.name_hint}_{suffix}")
-        builder.update_func(
-            own, builder.normalize(_like(function, params, body(own, params[0], level), _round_type()))
-        )
+        function_of_level = _like(function, params, body(own, params[0], level), _round_type())
+        builder.update_func(own, builder.normalize(function_of_level.with_attr(SHALLOW, True)))
         return own
 
     def then(first: relax.Expr, callee: tvm.ir.GlobalVar, level: tirx.Expr) -> relax.Expr:

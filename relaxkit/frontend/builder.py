@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import relax, te, tirx
+from tvm import relax, te, tirx, topi
 
 from relaxkit import tvm_private
 from relaxkit.frontend import symbols as sym
@@ -165,6 +166,9 @@ class Builder:
         self.symbols = symbols
         self.node_name = "input"
         self.node_label = "the model"
+        # For each Relax variable's name, the name of its ONNX node.
+        self.origins: dict[str, str] = {}
+        self._uses: Counter[str] = Counter()
         self._eager_restart = eager_restart
         self._scopes: list[Scope] = []
 
@@ -190,7 +194,15 @@ class Builder:
             _current.reset(token)
 
     def bind(self, expr: relax.Expr) -> relax.Var:
-        return self.blocks.emit(expr, self.node_name)
+        return self.blocks.emit(expr, self._unique_name())
+
+    def _unique_name(self) -> str:
+        name = stem = sym.identifier(self.node_name)
+        while name in self.origins:
+            self._uses[stem] += 1
+            name = f"{stem}__{self._uses[stem]}"
+        self.origins[name] = self.node_name
+        return name
 
     def producer(self, expr: relax.Expr | None, operator: str) -> relax.Call | None:
         """The call of `operator` that made a variable, if one did."""
@@ -209,9 +221,8 @@ class Builder:
         return Value(shape, str(ty.dtype), stored=expr, sources=sources)
 
     def materialize(self, value: Value) -> relax.Expr:
-        if value.array is not None and value.array.size == 0:
-            # TVM cannot read an empty constant back from a built module.
-            return self.bind(relax.op.zeros(shape_expr(value.shape), value.dtype))
+        if any(sym.identical(dim, 0) for dim in value.shape):
+            return self.empty(value.shape, value.dtype)
         if value.stored is None and value.is_constant:
             value.stored = relax.const(tvm.runtime.tensor(value.array))
         if value.stored is not None and str(value.stored.ty.dtype) == value.dtype:
@@ -222,9 +233,23 @@ class Builder:
         if value.stored is None:
             expr = self._from_symbols(value)
         else:
-            expr = self.bind(relax.op.astype(value.stored, value.dtype))
+            expr = self.converted(value.stored, value.dtype)
         self._scopes[-1].materialized[value] = expr
         return expr
+
+    def converted(self, expr: relax.Expr, dtype: str) -> relax.Var:
+        """A cast between a narrow float and the type that it is computed in."""
+        if "bfloat16" in (dtype, str(expr.ty.dtype)) and isinstance(expr, relax.Var):
+            # TVM reads a bfloat16 as an integer where fusion has put it inside a Let. 8 is "opaque".
+            return self.bind(self.blocks.call_te(topi.cast, expr, dtype, primfunc_attrs={"op_pattern": 8}))
+        return self.bind(relax.op.astype(expr, dtype))
+
+    def empty(self, shape: Sequence[Dim], dtype: str) -> relax.Var:
+        """A tensor without elements, as a view: TVM can neither load such a constant nor schedule it."""
+        dims, one = shape_expr(shape), relax.const(np.zeros(1, dtype), dtype)
+        return self.bind(
+            relax.call_pure_packed("vm.builtin.reshape", one, dims, ty_args=relax.TensorType(dims, dtype))
+        )
 
     def _from_symbols(self, value: Value) -> relax.Expr:
         assert value.array is not None
@@ -279,7 +304,7 @@ class Builder:
     def match(self, value: relax.Expr, ty: relax.Type) -> relax.Var:
         """Define the new symbolic variables in `ty` from the shape of a value."""
         self._scopes[-1].dimensions.update(symbolic_variables(ty))
-        return self.blocks.match_cast(value, ty, self.node_name)
+        return self.blocks.match_cast(value, ty, self._unique_name())
 
     def unify(self, a: Dim, b: Dim, what: str, broadcasting: bool = False) -> Dim:
         """Require two dimensions to be equal, and return the simpler."""

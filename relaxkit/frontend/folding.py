@@ -111,9 +111,20 @@ def fold(name: str, operands: Sequence[Value]) -> Value | None:
     if all(value.is_constant for value in operands):
         with np.errstate(all="ignore"):
             return constant(numeric(*arrays), dtype)
-    if symbolic is None or any(value.dtype not in _SYMBOLIC_TYPES for value in operands):
+    if (
+        symbolic is None
+        or any(map(_is_long, arrays))
+        or any(value.dtype not in _SYMBOLIC_TYPES for value in operands)
+    ):
         return None
     return _each(symbolic, operands, dtype)
+
+
+def _is_long(array: np.ndarray) -> bool:
+    """Formulas can double in length with each operator, so long ones are left to be computed as tensors."""
+    return array.dtype == object and any(
+        sym.is_symbolic(item) and len(str(item)) > 400 for item in array.flat
+    )
 
 
 def fold_cast(value: Value, dtype: str) -> Value | None:

@@ -13,7 +13,6 @@ from tvm import relax
 from relaxkit import weights
 from relaxkit.errors import RelaxkitError
 from relaxkit.frontend import graphs, node_types, tensors, validate
-from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import (
     FOLD_LIMIT,
     WIDENED_WEIGHTS,
@@ -37,20 +36,23 @@ def import_model(
     shapes: Mapping[str, Sequence[int]],
     values: Mapping[str, Any],
     overridden: Collection[str],
+    node_names: dict[str, str],
 ) -> tvm.IRModule:
     validate.validate(model.proto)
     signature = Signature(model, shapes, values, overridden)
     symbols = signature.symbols
     for attempt in range(_EAGER_RESTARTS + 2):
         lessons = len(symbols.lessons)
+        builder = Builder(symbols, attempt < _EAGER_RESTARTS)
         try:
-            module = _Importer(model, Builder(symbols, attempt < _EAGER_RESTARTS)).build(signature)
+            module = _Importer(model, builder).build(signature)
         except Restart:
             continue
         except NotConstant as error:
             raise signature.remedy(error) from None
         if len(symbols.lessons) == lessons:
             break
+    node_names.update(builder.origins)
     return relax.transform.DeadCodeElimination()(relax.transform.ConvertToDataflow(1)(module))
 
 
@@ -92,9 +94,10 @@ class _Importer:
             results = self._run(graph.node, context, [info.name for info in self.model.outputs])
             outputs = []
             for info, value in zip(self.model.outputs, results, strict=True):
-                builder.node_name = sym.identifier(info.name)
+                builder.node_name = info.name
                 outputs.append(node_types.as_output(value, info))
-            result = builder.bind(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+            result = outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)
+            result = result if isinstance(result, relax.Var) else builder.bind(result)
         body = scope.returning(result)
         pure = not relax.analysis.contains_impure_call(body)
         main = relax.Function(params, body, _return_type(result, builder), pure)
@@ -118,7 +121,7 @@ class _Importer:
         for node in order:
             if not context.expanding:
                 builder.node_name, builder.node_label = (
-                    sym.identifier(graphs.name_of(node)),
+                    graphs.name_of(node),
                     graphs.label(node),
                 )
             self.budget -= 1

@@ -61,8 +61,11 @@ def sizes(dims: Sequence[Dim], what: str) -> list[Dim]:
 def _is_unwieldy(dim: Dim) -> bool:
     if not sym.is_symbolic(dim) or isinstance(dim, tirx.Var):
         return False
-    found = []
-    tvm_ffi.structural_walk(dim, ((tirx.Select, tirx.Cast, relax.Call), lambda node: found.append(node)))
-    return bool(found) or (
-        not current().symbols.proves(dim < _LARGEST // 2) and not current().symbols.in_signature(dim)
-    )
+    kinds = [tirx.Select, tirx.Cast, relax.Call]
+    if not current().symbols.in_signature(dim):
+        kinds += [tirx.Min, tirx.Max]
+        if not current().symbols.proves(dim < _LARGEST // 2):
+            return True
+    found: list[Dim] = []
+    tvm_ffi.structural_walk(dim, (tuple(kinds), found.append))
+    return bool(found)

@@ -121,7 +121,7 @@ def loop(
 def _parameter(shape: Sequence[Dim | None], dtype: str) -> relax.Var:
     builder = current()
     dims = [builder.new_dims(1, frozenset())[0] if dim is None else dim for dim in shape]
-    return relax.Var(builder.node_name, relax.TensorType(shape_expr(dims), dtype))
+    return relax.Var("carried", relax.TensorType(shape_expr(dims), dtype))
 
 
 def _recursion(
@@ -147,7 +147,8 @@ def _recursion(
     )
     finish = relax.Tuple([counter, *state])
     name = builder.blocks.add_func(
-        relax.Function.create_empty(params, result_type, is_pure=False), f"{builder.node_name}_loop"
+        relax.Function.create_empty(params, result_type, is_pure=False),
+        f"loop_{sym.identifier(builder.node_name)}",
     )
 
     with builder.scope(params) as scope:

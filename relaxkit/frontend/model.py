@@ -64,11 +64,17 @@ class OnnxModel:
         shapes: Mapping[str, Sequence[int]] | None = None,
         values: Mapping[str, Any] | None = None,
         overridden: Collection[str] = (),
+        node_names: dict[str, str] | None = None,
     ) -> "tvm.IRModule":
-        """Validate and import the model; see `from_onnx`. `overridden` inputs do not use their default."""
+        """Validate and import the model; see `from_onnx`. `overridden` inputs do not use their default.
+
+        `node_names` is filled with the name of the ONNX node that each Relax variable comes from.
+        """
         from relaxkit.frontend.importer import import_model
 
-        return import_model(self, shapes or {}, values or {}, overridden)
+        return import_model(
+            self, shapes or {}, values or {}, overridden, {} if node_names is None else node_names
+        )
 
 
 def read_model(source: Source) -> OnnxModel:

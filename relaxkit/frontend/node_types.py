@@ -9,8 +9,8 @@ import onnx
 from onnx.defs import OpSchema
 from tvm import relax
 
+from relaxkit.frontend import ops, tensors
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend import tensors
 from relaxkit.frontend.builder import WIDENED, Value, current
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.model import TensorInfo
@@ -76,7 +76,11 @@ def as_output(value: Any, info: TensorInfo) -> relax.Expr:
         WIDENED.get(dtype, dtype) == value.dtype,
         f"output {info.name!r} is declared {dtype}, but is {value.onnx_dtype}",
     )
-    return value.expr if dtype == value.dtype else current().bind(relax.op.astype(value.expr, dtype))
+    if dtype == value.dtype:
+        return value.expr
+    if ops.is_empty(value.shape):
+        return current().empty(value.shape, dtype)
+    return current().converted(value.expr, dtype)
 
 
 def definition(schema: Any, node: onnx.NodeProto, inputs: Sequence[Any], opset: int) -> onnx.FunctionProto:

@@ -157,7 +157,7 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
 def full(shape: Sequence[Dim], fill: Operand, dtype: str) -> Value:
     fill = fill if isinstance(fill, Value) else constant(fill, dtype)
     if is_empty(shape) and not foldable(shape):
-        return current().wrap(relax.op.zeros(shape_expr(shape), dtype))
+        return current().wrap(current().empty(shape, dtype))
     return broadcast_to(view(fill, ()), shape)
 
 

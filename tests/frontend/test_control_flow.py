@@ -87,7 +87,8 @@ def test_a_branch_that_cannot_fit_fails_only_when_taken():
 
 def test_a_loop_of_100_000_iterations_with_a_stacked_output():
     proto = model("""(int64 n, int64[2] start) => (int64[2] total, int64[N,2] history) {
-        total, history = Loop(n, "", start) < body = b (int64 i, bool c, int64[2] s) => (bool k, int64[2] t, int64[2] r) {
+        total, history = Loop(n, "", start) <
+            body = b (int64 i, bool c, int64[2] s) => (bool k, int64[2] t, int64[2] r) {
             k = Identity(c)  t = Add(s, i)  r = Identity(t) } > }""")
     ours = compiled(proto)
     for n in (100_000, 0, 1, 7):
@@ -99,7 +100,8 @@ def test_a_loop_of_100_000_iterations_with_a_stacked_output():
 def test_a_while_loop_whose_state_grows():
     proto = model(
         """(float[N] x, float limit, bool go) => (float[K] y, float[T] sums) {
-        y, sums = Loop("", go, x) < body = b (int64 i, bool c, float[A] s) => (bool k, float[B] t, float total) {
+        y, sums = Loop("", go, x) <
+            body = b (int64 i, bool c, float[A] s) => (bool k, float[B] t, float total) {
             total = ReduceSum<keepdims=0>(s)  last = Slice(x, zero, one)  t = Concat<axis=0>(s, last)
             k = Less(total, limit) } > }""",
         zero=[0],
@@ -114,10 +116,12 @@ def test_nested_loops_with_a_branch_and_outer_values():
         """(float[N,4] x, int64 n) => (float[N,4] y) {
         y = Loop(n, "", x) < body = outer (int64 i, bool c, float[N,4] s) => (bool k, float[N,4] t) {
             k = Identity(c)
-            t = Loop(i, "", s) < body = inner (int64 j, bool d, float[N,4] u) => (bool l, float[N,4] v) {
+            t = Loop(i, "", s) <
+                body = inner (int64 j, bool d, float[N,4] u) => (bool l, float[N,4] v) {
                 l = Identity(d)  r = Mod(j, two)  odd = Cast<to=9>(r)
-                v = If(odd) < then_branch = a () => (float[N,4] p) { m = MatMul(u, w)  p = Tanh(m) },
-                              else_branch = b () => (float[N,4] q) { q = Add(u, x) } > } > } > }""",
+                v = If(odd) <
+                    then_branch = a () => (float[N,4] p) { m = MatMul(u, w)  p = Tanh(m) },
+                    else_branch = b () => (float[N,4] q) { q = Add(u, x) } > } > } > }""",
         two=2,
         w=rand(1, 4, 4) / 2,
     )
@@ -126,9 +130,11 @@ def test_nested_loops_with_a_branch_and_outer_values():
 
 def test_scan_along_other_axes_and_backwards():
     proto = model("""(float[B] start, float[B,T] x, float[T,B] z) => (float[B] last, float[B,T] y) {
-        last, y = Scan(start, x, z) < num_scan_inputs = 2, scan_input_axes = [1, 0], scan_input_directions = [1, 0],
+        last, y = Scan(start, x, z) <
+            num_scan_inputs = 2, scan_input_axes = [1, 0], scan_input_directions = [1, 0],
             scan_output_axes = [1], scan_output_directions = [1],
-            body = b (float[B] s, float[B] p, float[B] q) => (float[B] t, float[B] r) { m = Mul(s, p)  t = Add(m, q)  r = Neg(t) } > }""")
+            body = b (float[B] s, float[B] p, float[B] q) => (float[B] t, float[B] r) {
+                m = Mul(s, p)  t = Add(m, q)  r = Neg(t) } > }""")
     check(
         proto, *({"start": rand(0, b), "x": rand(1, b, t), "z": rand(2, t, b)} for b, t in ((2, 5), (3, 1)))
     )
@@ -142,7 +148,8 @@ def test_scan_along_other_axes_and_backwards():
         (
             "GRU",
             3,
-            'activations=["HardSigmoid","Tanh","Sigmoid","LeakyRelu"], activation_alpha=[0.3,0.1], activation_beta=[0.4]',
+            'activations=["HardSigmoid","Tanh","Sigmoid","LeakyRelu"], '
+            "activation_alpha=[0.3,0.1], activation_beta=[0.4]",
             "",
         ),
         ("RNN", 1, 'activations=["Relu","Tanh"]', ", h"),
@@ -156,8 +163,10 @@ def test_bidirectional_layers_on_ragged_batches(operator, gates, attributes, res
         "p": rand(4, 2, 12),
     }
     proto = model(
-        f"""(float[T,B,3] x, int32[B] lengths, float[2,B,4] h) => (float[T,2,B,4] y, float[2,B,4] last) {{
-        y, last = {operator}<hidden_size=4, direction="bidirectional", {attributes}>(x, w, r, b, lengths{rest}) }}""",
+        f"""(float[T,B,3] x, int32[B] lengths, float[2,B,4] h)
+        => (float[T,2,B,4] y, float[2,B,4] last) {{
+        y, last = {operator}<hidden_size=4, direction="bidirectional", {attributes}>(
+            x, w, r, b, lengths{rest}) }}""",
         **weights,
     )
     cases = ((5, [5, 2, 4]), (1, [1]))

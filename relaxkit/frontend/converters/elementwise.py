@@ -10,7 +10,7 @@ import onnx
 from tvm import relax, tirx
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import WIDENED, Value, constant, storage_type
+from relaxkit.frontend.builder import WIDENED, Value, constant, current, storage_type
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.tensors import dtype_name
@@ -212,6 +212,11 @@ def log1p(x: Value) -> Value:
     )
 
 
+@converter("Sinh")
+def sinh(x: Value) -> Value:
+    return ops.multiply(ops.subtract(expm1(x), expm1(ops.negative(x))), 0.5)
+
+
 @converter("Softplus")
 def softplus(x: Value) -> Value:
     return ops.add(ops.maximum(x, 0), log1p(ops.exp(ops.negative(ops.elementwise("abs", x)))))
@@ -249,7 +254,8 @@ def convert_to(x: Value, dtype: str) -> Value:
 
 
 def _rounded(x: Value, dtype: str) -> Value:
-    return ops.apply(relax.op.astype, ops.apply(relax.op.astype, x, dtype), x.dtype)
+    builder = current()
+    return ops.apply(lambda expr: builder.converted(builder.converted(expr, dtype), x.dtype), x)
 
 
 # `saturate` and `round_mode` apply only to 8-bit floats, which are refused as targets.

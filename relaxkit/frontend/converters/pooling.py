@@ -11,7 +11,7 @@ from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, current
 from relaxkit.frontend.converters.indexing import scatter_elements
-from relaxkit.frontend.converters.reductions import extreme
+from relaxkit.frontend.converters.reductions import extreme, reduce
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.windows import Window, make_window
 from relaxkit.frontend.errors import Unsupported, expect
@@ -65,6 +65,13 @@ def _without_ceil_mode(window: Window, size: tuple[Dim, ...], output: list[Dim])
     )
 
 
+def _is_global(window: Window, size: tuple[Dim, ...], output: list[Dim]) -> bool:
+    """Whether one window holds the whole input."""
+    extents = zip(size, window.before, window.kernel, strict=True)
+    covers = all(current().symbols.proves(before + n <= kernel) for n, before, kernel in extents)
+    return covers and all(map(ops.is_one, output)) and max(window.dilations) == 1
+
+
 @converter("MaxPool")
 def max_pool(
     x: Value,
@@ -95,7 +102,10 @@ def max_pool(
         )
 
     plain = _without_ceil_mode(window, x.shape[2:], output)
-    y = _relax_pool("max", x, plain, output) if plain else _pooled("max_pool", x, window, output, largest)
+    if _is_global(window, x.shape[2:], output):
+        y = reduce("max", x, range(2, x.rank))
+    else:
+        y = _relax_pool("max", x, plain, output) if plain else _pooled("max_pool", x, window, output, largest)
     if not any(wanted[1:]):
         return [y]
     indices = _pooled("max_pool_indices", x, window, output, first_match, y)
@@ -127,6 +137,10 @@ def average_pool(
 ) -> Value:
     window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad)
     output = window.output_sizes(x.shape[2:], ceil_mode)
+    is_padded = not ops.same_shape(window.before + window.after, [0] * 2 * len(output))
+    if _is_global(window, x.shape[2:], output) and not (count_include_pad and is_padded):
+        return reduce("mean", x, range(2, x.rank))
+    count_include_pad = count_include_pad and (is_padded or max(window.dilations) > 1)
     plain = _without_ceil_mode(window, x.shape[2:], output)
     if plain and max(window.dilations) == 1 and (not count_include_pad or plain.after == window.after):
         return _relax_pool("avg", x, plain, output, count_include_pad=bool(count_include_pad))

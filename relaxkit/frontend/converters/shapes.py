@@ -278,13 +278,17 @@ def pad(
 def padded(x: Value, widths: list[tuple[Dim, Dim]], fill: Value, mode: str = "constant") -> Value:
     """Add elements before and after each axis; a negative width takes them away."""
     builder, symbols = current(), current().symbols
+    widths = list(widths)
     for axis, pair in enumerate(widths):
         front, back = (symbols.at_least(-width, 0) for width in pair)
-        if not ops.same_shape([front, back], [0, 0]):
-            x = ops.window(x, axis, *sizes([front, x.shape[axis] - front - back], "the size left"))
-    befores, afters = ([symbols.at_least(pair[side], 0) for pair in widths] for side in (0, 1))
+        left = symbols.simplify(x.shape[axis] - front - back)
+        # The kernel for a constant can take elements away by itself, also more than there are.
+        if not ops.same_shape([front, back], [0, 0]) and (mode != "constant" or symbols.proves(left >= 0)):
+            x = ops.window(x, axis, *sizes([front, left], "the size left"))
+            widths[axis] = symbols.at_least(pair[0], 0), symbols.at_least(pair[1], 0)
+    befores, afters = ([pair[side] for pair in widths] for side in (0, 1))
     shape = sizes([a + n + b for a, n, b in zip(befores, x.shape, afters, strict=True)], "the padded shape")
-    grown = [not sym.identical(old, new) for old, new in zip(x.shape, shape, strict=True)]
+    grown = [not ops.same_shape(pair, [0, 0]) for pair in widths]
     if not any(grown):
         return x
     if mode != "constant":
@@ -294,7 +298,7 @@ def padded(x: Value, widths: list[tuple[Dim, Dim]], fill: Value, mode: str = "co
             )
     elif ops.is_empty(x.shape):
         return ops.full(shape, fill, x.dtype)
-    elif not any(map(sym.is_symbolic, befores + afters)) and fill.is_constant:
+    elif all(not sym.is_symbolic(width) and width >= 0 for width in befores + afters) and fill.is_constant:
         flat = [width for pair in zip(befores, afters, strict=True) for width in pair]
         if x.small is not None and x.is_constant and ops.foldable(shape):
             return constant(

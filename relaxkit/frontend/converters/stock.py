@@ -9,7 +9,7 @@ from relaxkit.frontend.builder import Value, current
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, Converter
 
 _WITHOUT_ATTRIBUTES = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Cosh Erf Exp
-    GlobalAveragePool GlobalMaxPool IsNaN Relu Round Sigmoid Sin Sinh Softsign Tan Tanh"""
+    GlobalAveragePool GlobalMaxPool IsNaN Relu Round Sigmoid Sin Softsign Tan Tanh"""
 
 KEPT: dict[tuple[str, str], tuple[str, ...]] = {
     **{("", name): () for name in _WITHOUT_ATTRIBUTES.split()},
