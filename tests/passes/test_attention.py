@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from tvm import relax
+
+import relaxkit
+from relaxkit import passes
+from tests.support import TARGETS, apply, check_onnx, check_relax, onnx_model, operators, rand, relax_module
+
+LOWEST = np.finfo(np.float32).min
+# Heads split from and merged into (batch, length, 3 × 16); MASK turns the scores z into a.
+BLOCK = """(float[B,Q,48] q, float[B,K,48] k, float[B,K,48] v INPUT) => (float[B,Q,48] y) {
+    q4 = Reshape(q, split)  qh = Transpose<perm=[0,2,1,3]>(q4)
+    k4 = Reshape(k, split)  kt = Transpose<perm=[0,2,3,1]>(k4)
+    v4 = Reshape(v, split)  vh = Transpose<perm=[0,2,1,3]>(v4)
+    s = MatMul(qh, kt)  z = Div(s, four)  MASK  p = Softmax(a)  GUARD
+    o = MatMul(w, vh)  t = Transpose<perm=[0,2,1,3]>(o)  y = Reshape(t, merge) }"""
+NUMBERS = dict(split=[0, 0, 3, 16], merge=[0, 0, 48], four=4.0, zero=0.0, hidden=-np.inf, huge=1e35)
+LENGTHS = [(1, 1), (2, 300), (17, 5), (83, 270)]
+
+
+def block(mask, mask_input="", guard=False):
+    guard = "n = IsNaN(p)  w = Where(n, zero, p)" if guard else "w = Identity(p)"
+    text = BLOCK.replace("INPUT", mask_input and f", {mask_input}").replace("MASK", mask).replace("GUARD", guard)
+    return onnx_model(text, **NUMBERS)
+
+
+def qkv(queries, keys):
+    return [rand(2, queries, 48), rand(2, keys, 48, seed=1), rand(2, keys, 48, seed=2)]
+
+
+def fused_whole(built):
+    return built.fused == ["fused_attention"] and built.kernels == ["attention"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_padding_mask_on_a_ragged_batch(target):
+    model, feeds = block("a = Add(z, m)", "float[B,1,1,K] m"), []
+    for queries, keys in LENGTHS:
+        for visible in ([keys, keys // 3 + 1], [0, 1]):  # A sequence with no visible key weighs all alike.
+            mask = np.where(np.arange(keys) < np.array(visible)[:, None], 0, LOWEST).astype("f")
+            feeds += [[*qkv(queries, keys), side.reshape(2, 1, 1, keys).copy()] for side in (mask, mask[:, ::-1])]
+    assert fused_whole(check_onnx(model, *feeds, target=target))
+    assert operators(apply(relaxkit.from_onnx(model), passes.FuseAttention())[0]) == ["fused_attention"]
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_boolean_mask_with_fully_masked_rows(guard):
+    model = block("a = Where(m, z, hidden)", "bool[Q,K] m", guard)
+    feeds = [[*qkv(q, k), np.tri(q, k, -1, bool)] for q, k in LENGTHS]
+    built = check_onnx(model, *feeds)
+    first_row = built.run(*feeds[-1])[0][:, 0]
+    assert fused_whole(built) and (first_row == 0 if guard else np.isnan(first_row)).all()
+
+
+def test_bias_for_each_head_after_a_cap():
+    model = block("c = Tanh(z)  u = Mul(c, four)  a = Add(u, m)", "float[1,3,Q,K] m")
+    assert fused_whole(check_onnx(model, *([*qkv(q, k), 3 * rand(1, 3, q, k)] for q, k in LENGTHS)))
+
+
+def test_a_low_score_that_is_no_mask_is_not_skipped():
+    model = block("u = Add(z, m)  a = Mul(u, huge)", "float[K] m")
+    mask = np.where(np.arange(40) < 20, 0, -0.01).astype("f")
+    assert fused_whole(check_onnx(model, [*qkv(20, 40), mask]))
+
+
+def test_causal_grouped_attention_makes_no_square_tensor():
+    text = """(float[B,6,S,16] q, float[B,2,S,16] k, float[B,2,S,8] v) => (float[B,6,S,8] y) {
+        y = Attention<is_causal=1>(q, k, v) }"""
+    model = onnx_model(text, 23)
+    feeds = [[rand(2, 6, n, 16), rand(2, 2, n, 16), rand(2, 2, n, 8)] for n in (1, 70, 260)]
+    assert "attention" in check_onnx(model, *feeds).kernels
+    mod, _ = apply(relaxkit.from_onnx(model), passes.Canonicalize(), passes.FuseAttention())
+    types = [binding.var.ty for block in mod["main"].body.blocks for binding in block.bindings]
+    shapes = [str(ty.shape) for ty in types if isinstance(ty, relax.TensorType)]
+    assert shapes and all(shape.count("S") - shape.count("Shape") <= 1 for shape in shapes)
+
+
+def test_three_dimensional_products_with_a_mask_between_reshapes():
+    op = relax.op
+
+    def body(_, q, kt, v, mask):
+        scores = op.reshape(op.matmul(q * relax.const(0.3), kt), [2, 3, 5, 7]) + mask
+        return op.matmul(op.nn.softmax(op.reshape(scores, [6, 5, 7])), v)
+
+    shapes = dict(q=(6, 5, 9), kt=(6, 9, 7), v=(6, 7, 3), mask=(2, 1, 5, 7))
+    assert fused_whole(check_relax(relax_module(body, **shapes), [rand(*shape) for shape in shapes.values()]))
+
+
+@pytest.mark.parametrize(
+    ("axis", "keep_weights", "reason"), [(-2, False, "along the keys"), (-1, True, "is an output")]
+)
+def test_look_alikes_are_left_alone(axis, keep_weights, reason):
+    def body(emit, q, k, v):
+        weights = emit(relax.op.nn.softmax(relax.op.matmul(q, k), axis))
+        return relax.Tuple([emit(relax.op.matmul(weights, v)), *[weights] * keep_weights])
+
+    mod = relax_module(body, q=(2, 8, 8), k=(2, 8, 8), v=(2, 8, 8))
+    built = check_relax(mod, [rand(2, 8, 8, seed=seed) for seed in range(3)])
+    assert "fused_attention" not in built.fused and reason in built.reasons
+
+
+def test_heads_of_unknown_width_fall_back_to_products():
+    op = relax.op
+    mod = relax_module(lambda _, q, k: op.matmul(op.nn.softmax(op.matmul(q, k)), q), q=(5, "d"), k=("d", 5))
+    built = check_relax(mod, [rand(5, 6), rand(6, 5)])
+    assert built.kernels == ["matmul", "softmax", "matmul"] and "fixed width" in built.reasons

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from tvm import relax
+
+import relaxkit
+from relaxkit import passes
+from tests.support import HOST, TARGETS, apply, check_onnx, check_relax, onnx_model, operators, rand, relax_module
+
+FORMS = [  # kernel, inputs, outputs, window, attributes
+    ("conv", 3, 20, (7, 7), "strides=[2,2], pads=[3,3,3,3]"),
+    ("conv", 24, 70, (1, 1), "strides=[1,1]"),
+    ("conv", 5, 16, (1, 1), "strides=[2,3], pads=[1,0,0,1]"),
+    ("conv", 3, 8, (4, 4), "strides=[4,4]"),
+    ("conv", 130, 64, (3, 3), "strides=[2,2], pads=[1,0,0,1]"),
+    ("conv", 6, 9, (3, 2), "dilations=[2,3], pads=[2,1,2,1]"),
+    ("conv", 24, 24, (3, 3), "group=3, pads=[1,1,1,1]"),
+    ("conv", 6, 12, (3, 3), "group=6"),
+    ("depthwise", 21, 21, (3, 3), "group=21, pads=[1,1,1,1]"),
+    ("depthwise", 3, 3, (5, 3), "group=3, strides=[2,2], dilations=[1,2], pads=[2,3,1,0]"),
+    ("winograd", 64, 48, (3, 3), "pads=[1,0,1,2]"),
+    ("winograd", 512, 32, (3, 3), "pads=[1,1,1,1]"),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("kernel", "inputs", "outputs", "window", "attributes"), FORMS)
+def test_forms_with_symbolic_batch_and_image(kernel, inputs, outputs, window, attributes, target):
+    groups = int(attributes.partition("group=")[2].partition(",")[0] or 1)
+    text = f"""(float[N,{inputs},H,W] x) => (float[N,{outputs},?,?] y) {{
+        c = Conv<{attributes}>(x, w, b)  y = Relu(c) }}"""
+    model = onnx_model(text, w=rand(outputs, inputs // groups, *window), b=rand(outputs))
+    built = check_onnx(model, [rand(1, inputs, 5, 7)], [rand(2, inputs, 13, 22)], target=target)
+    assert built.fused == ["fused_conv_relu"] and kernel in built.kernels
+
+
+def test_one_dimension():
+    text = """(float[N,5,L] x) => (float[N,18,?] y) {
+        c = Conv<strides=[2], pads=[1,2]>(x, w)  d = Conv<group=18, pads=[4,0]>(c, v)
+        y = MaxPool<kernel_shape=[2]>(d) }"""
+    built = check_onnx(onnx_model(text, w=rand(18, 5, 3), v=rand(18, 1, 5)), [rand(2, 5, 31)])
+    assert {"conv", "depthwise", "pool"} <= set(built.kernels)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": 1}, {"padding": 1, "count_include_pad": True, "ceil_mode": True}, {"dilation": 2, "padding": [0, 1]}],
+)
+@pytest.mark.parametrize("make", [relax.op.nn.max_pool2d, relax.op.nn.avg_pool2d])
+def test_pools(make, options):
+    mod = relax_module(lambda _, x: make(x, (3, 2), (2, 2), **options), x=("n", 19, 8, 21))
+    assert "pool" in check_relax(mod, [rand(2, 19, 8, 21) - 3]).kernels
+
+
+NETWORK = """(float[N,4,6,6] x) => (float[N,8] y, float[N,4,12,12] z) {
+    c = Conv<pads=[1,1,1,1]>(x, w)  n = BatchNormalization(c, g, b, b, var)  s = Add(n, x)  r = Relu(s)
+    m = GlobalAveragePool(r)  e = Sigmoid(m)  t = Mul(r, e)  u = Add(t, row)
+    j = Concat<axis=1>(u, r)  a = Conv(j, v)  y = ReduceMean<keepdims=0>(a, image)
+    h = Slice(a, two, six, channel)  z = Resize<mode="nearest">(h, "", scales) }"""
+
+
+def test_one_layout_is_kept_through_a_network():
+    model = onnx_model(
+        NETWORK, w=rand(4, 4, 3, 3), v=rand(8, 8, 1, 1), g=rand(4), b=rand(4, seed=1), var=rand(4) ** 2,
+        row=rand(6), image=[2, 3], two=[2], six=[6], channel=[1], scales=[1.0, 1.0, 2.0, 2.0],
+    )  # fmt: skip
+    assert "fused_conv_residual_relu" in check_onnx(model, [rand(2, 4, 6, 6)]).fused
+    mod, _ = apply(relaxkit.from_onnx(model), passes.Canonicalize(), passes.UseChannelsLast())
+    assert operators(mod).count("permute_dims") == 2  # The input, and the output that is an image.
+
+
+def test_a_kernel_never_takes_a_channel_first_image():
+    mod = relax_module(lambda _, x: relax.op.nn.conv2d(x, relax.const(rand(4, 4, 1, 1))), x=(1, 4, 4, 4))
+    built = check_relax(mod, [rand(1, 4, 4, 4)], disable=["UseChannelsLast"])
+    assert not built.kernels and "not channel-last" in built.reasons
+
+
+def test_a_layout_mix_up_stops_the_compile(monkeypatch):
+    monkeypatch.setattr("relaxkit.passes.channels_last._Converter._axis", lambda self, node, axis: axis)
+
+    def body(emit, x):
+        conv = emit(relax.op.nn.conv2d(x, relax.const(rand(4, 4, 1, 1))))
+        return relax.op.concat([conv, conv], 1)
+
+    with pytest.raises(ValueError, match="layout mix-up"):
+        relaxkit.get_pipeline(HOST)(relax_module(body, x=(1, 4, 4, 4)))
+
+
+def test_run_time_weights():
+    text = "(float[1,3,6,6] x, float[5,3,3,3] w) => (float[1,5,4,4] y) { c = Conv(x, w)  y = Relu(c) }"
+    assert check_onnx(onnx_model(text), [rand(1, 3, 6, 6), rand(5, 3, 3, 3)]).fused == ["fused_conv_relu"]
+
+
+def test_an_intermediate_output_keeps_the_activation_outside():
+    text = "(float[1,3,6,6] x) => (float[1,5,4,4] c, float[1,5,4,4] y) { c = Conv(x, w)  y = Relu(c) }"
+    x = np.abs(rand(1, 3, 6, 6))
+    assert check_onnx(onnx_model(text, w=rand(5, 3, 3, 3)), [x]).fused == ["fused_conv"]

@@ -1,0 +1,120 @@
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import relaxkit
+from tests.support import ALL_TARGETS, AVX2, TARGETS, build, check_onnx, close, needs_avx2, onnx_model, oracle, rand
+
+pytestmark = pytest.mark.filterwarnings("ignore:this target has no")
+
+
+def linear(weights):
+    k, n = weights.shape
+    return relaxkit.from_onnx(onnx_model(f"(float[M,{k}] x) => (float[M,{n}] y) {{ y = MatMul(x, w) }}", w=weights))
+
+
+def as_bfloat16(array):
+    return array.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def as_int8_blocks(rows, block=64):
+    blocks = np.pad(rows, [(0, 0), (0, -rows.shape[1] % block)]).reshape(len(rows), -1, block)
+    scales = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
+    return (np.rint(blocks / scales) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def bytes_of(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize(("precision", "rounded"), [("bfloat16", as_bfloat16), ("int8", as_int8_blocks)])
+def test_a_linear_layer_rounds_its_operands_and_nothing_else(precision, rounded, target):
+    weights = rand(113, 37)
+    run = build(linear(weights), target, precision=precision).run
+    for rows in (1, 29):
+        x = rand(rows, 113)
+        close(run(x)[0], rounded(x) @ rounded(weights.T).T)
+    x[3, 70], x[4] = np.nan, 0
+    result = run(x)[0]
+    assert np.isnan(result[3]).all() and not np.isnan(np.delete(result, 3, 0)).any() and not result[4].any()
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1e-2), ("int8", 3e-2)])
+@pytest.mark.parametrize(("channels", "attributes"), [(35, "pads=[1,0,2,1]"), (70, "group=2, strides=[2,1]")])
+def test_convolutions_are_close_but_not_float32(channels, attributes, precision, tolerance):
+    text = f"(float[N,{channels},7,9] x) => (float[N,40,?,?] y) {{ y = Conv<{attributes}>(x, w) }}"
+    model, x = onnx_model(text, w=rand(40, 35, 3, 2)), rand(2, channels, 7, 9)
+    built = check_onnx(model, [x], precision=precision, tolerance=tolerance)
+    assert np.abs(built.run(x)[0] - oracle(model)(x)[0]).max() > 1e-3
+
+
+@needs_avx2
+def test_the_slower_path_says_so():
+    with pytest.warns(UserWarning, match="no bfloat16 dot product.*slower path"):
+        build(linear(rand(40, 8)), AVX2, precision="bfloat16")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        build(linear(rand(40, 8)), AVX2)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
+def test_integer_products_are_exact(left, right, target):
+    text = f"({left}[M,67] x, {left} z) => (int32[M,21] y) {{ y = MatMulInteger(x, w, z, wz) }}"
+    w, wz, x, z = bytes_of(right, 67, 21), bytes_of(right, 21), bytes_of(left, 9, 67), np.array(5, left)
+    w[:, 0], x[0] = np.iinfo(right).max, np.iinfo(left).max  # These saturate a 16-bit sum.
+    built = build(relaxkit.from_onnx(onnx_model(text, w=w, wz=wz)), target)
+    np.testing.assert_array_equal(built.run(x, z)[0], (x.astype("int32") - 5) @ (w.astype("int32") - wz))
+    assert built.fused == ["fused_quantized_linear"] and "linear" in built.kernels
+
+
+def test_dynamic_quantization_with_its_rescaling():
+    text = """(float[M,50] x) => (float[M,20] y) {
+        q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)  f = Cast<to=1>(p)
+        t = Mul(s, ws)  m = Mul(f, t)  y = Relu(m) }"""
+    model = onnx_model(text, w=bytes_of("int8", 50, 20) // 2, ws=np.abs(rand(20)))
+    built = check_onnx(model, [rand(1, 50)], [rand(500, 50) + 1], [np.zeros((2, 50), "f")])
+    assert built.fused == ["fused_quantized_linear_relu"] and built.kernels == ["dynamic_quantize", "linear"]
+
+
+def test_integer_convolution_pads_with_the_zero_point():
+    text = "(uint8[N,5,6,7] x, uint8 z) => (int32[N,9,?,?] y) { y = ConvInteger<pads=[1,2,0,1]>(x, w, z, wz) }"
+    model = onnx_model(text, w=bytes_of("uint8", 9, 5, 3, 3), wz=np.uint8(100))
+    built = check_onnx(model, [bytes_of("uint8", 2, 5, 6, 7), np.array(77, "uint8")], tolerance=0)
+    assert built.fused == ["fused_quantized_conv"] and "conv" in built.kernels
+
+
+QDQ = """(float[SHAPE] x) => (float[OUT] y) {
+    q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  b = DequantizeLinear<axis=AXIS>(w, ws, wz)
+    p = OP(a, b)  r = QuantizeLinear(p, t, z)  y = DequantizeLinear(r, t, z) }"""
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "axis", "fused"),
+    [
+        ("MatMul", (3, 8), (8, 8), 1, "fused_quantized_linear"),
+        ("Gemm<transB=1>", (3, 8), (8, 8), 0, "fused_quantized_linear"),
+        ("Conv<pads=[1,1,1,1]>", (1, 4, 5, 5), (8, 4, 3, 3), 0, "fused_quantized_conv"),
+        ("MatMul", (3, 8), (8, 8), 0, "fused_linear"),  # Scales along the sum cannot leave it.
+    ],
+)
+def test_qdq_keeps_every_rounding(op, x, w, axis, fused):
+    text = QDQ.replace("SHAPE", str(list(x))[1:-1]).replace("OUT", ",".join("?" * len(x)))
+    # Powers of two make every step exact, so a moved rounding would show.
+    scales = dict(s=2.0**-5, t=2.0**-2, ws=2.0 ** -(np.arange(8) % 2 + 6), z=np.uint8(120), wz=np.zeros(8, "int8"))
+    model = onnx_model(text.replace("AXIS", str(axis)).replace("OP", op), w=bytes_of("int8", *w), **scales)
+    assert check_onnx(model, [rand(*x)], tolerance=0).fused == [fused]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("zero_points", ["", ", z"])
+def test_4_bit_weights_stay_packed(zero_points, target):
+    text = f"""(float[M,80] x) => (float[M,37] y) {{
+        p = com.microsoft.MatMulNBits<K=80, N=37, bits=4, block_size=32>(x, w, s{zero_points})  y = Relu(p) }}"""
+    model = onnx_model(text, w=bytes_of("uint8", 37, 3, 16), s=rand(37, 3), z=bytes_of("uint8", 37, 2))
+    built = check_onnx(model, [rand(1, 80)], [rand(11, 80)], target=target)
+    assert built.fused == ["fused_linear_4bit_relu"] and built.kernels == ["linear"]

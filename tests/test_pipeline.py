@@ -1,0 +1,49 @@
+import pytest
+import tvm
+from tvm import relax
+
+import relaxkit
+from relaxkit.tir_kernels.script import SUBROUTINE
+from tests.support import HOST, check_relax, operators, rand, relax_module
+
+
+def model():
+    return relax_module(lambda _, x: relax.op.nn.relu(relax.op.matmul(x, relax.const(rand(7, 9)))), x=("n", 7))
+
+
+def test_a_fusion_can_be_switched_off():
+    assert check_relax(model(), [rand(3, 7)]).fused == ["fused_linear_relu"]
+    assert check_relax(model(), [rand(3, 7)], disable=["FuseLinear"]).fused == []
+
+
+def test_a_users_pass_runs_before_the_fusions():
+    seen = []
+
+    @tvm.transform.module_pass(opt_level=0)
+    def look(mod, _):
+        seen.extend(operators(mod))
+        return mod
+
+    relaxkit.get_pipeline(HOST, extra_passes=[look])(model())
+    assert seen == ["matmul", "relu"]
+
+
+def test_subroutines_stay_private():
+    functions = relaxkit.get_pipeline(HOST)(model()).functions.values()
+    subroutines = [func for func in functions if SUBROUTINE in func.attrs]
+    assert subroutines and not any("global_symbol" in func.attrs for func in subroutines)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        (HOST, {"disable": ["FuseLiner"]}, "cannot disable 'FuseLiner'.*FuseLinear"),
+        (HOST, {"precision": "int4"}, "precision must be one of float32"),
+        (HOST, {"extra_passes": [relaxkit.passes.FuseFMA]}, "must be called"),
+        ("opencl", {}, "llvm and cuda"),
+        ("nonsense", {}, "not a TVM target"),
+    ],
+)
+def test_bad_options_are_named(target, options, message):
+    with pytest.raises(relaxkit.RelaxkitError, match=message):
+        relaxkit.get_pipeline(target, **options)
