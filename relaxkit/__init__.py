@@ -24,6 +24,7 @@ __all__ = ["RelaxkitError", *_HOMES]
 
 if TYPE_CHECKING:
     from relaxkit.frontend import from_onnx as from_onnx
+    from relaxkit.generation import generate as generate
     from relaxkit.pipeline import get_pipeline as get_pipeline
     from relaxkit.runtime import InferenceSession as InferenceSession
     from relaxkit.runtime import Model as Model
@@ -37,7 +38,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"relaxkit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'relaxkit' has no attribute {name!r}")
-    if _HOMES[name] != "relaxkit.runtime":
+    if _HOMES[name] not in ("relaxkit.runtime", "relaxkit.generation"):
         importlib.import_module("relaxkit.tvm_import").import_tvm()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value

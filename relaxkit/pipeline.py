@@ -14,7 +14,12 @@ from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.isolate_scalars import IsolateScalarKernels
 from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
-from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
+from relaxkit.passes.schedule import (
+    DropUnusedKernels,
+    InlineLetsOverBFloat16,
+    KeepSubroutinesPrivate,
+    Schedule,
+)
 
 _PRECISIONS = {"llvm": ("float32", "bfloat16", "int8"), "cuda": ("float32", "float16")}
 
@@ -31,7 +36,10 @@ def get_pipeline(
     `disable` names fusions to leave out, such as "FuseAttention". `extra_passes` see the canonical
     graph before relaxkit's own fusions do.
     """
-    target = Target(target)
+    try:
+        target = Target(target)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RelaxkitError(f"{target!r} is not a TVM target: {error}") from error
     _check_precision(target, precision)
     fusions = [
         passes.HoistSlices(),
@@ -65,6 +73,7 @@ def get_pipeline(
         relax.transform.FuseTIR(),
         DropUnusedKernels(),
         Schedule(target),
+        InlineLetsOverBFloat16(),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),

@@ -30,7 +30,8 @@ def reshape(array: np.ndarray, shape: list[int]) -> np.ndarray:
 
 
 def astype(array: np.ndarray, dtype: str) -> np.ndarray:
-    return array.astype(dtype)
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
 
 
 def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
@@ -38,17 +39,9 @@ def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
 
 
 def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
-    """One of the operators that NumPy and TVM round alike."""
-    function = {
-        "add": np.add,
-        "subtract": np.subtract,
-        "multiply": np.multiply,
-        "divide": np.divide,
-        "negative": np.negative,
-        "sqrt": np.sqrt,
-    }[op]
+    """One of the operators that NumPy and Relax name and round alike."""
     with np.errstate(all="ignore"):
-        return np.asarray(function(*arrays))
+        return np.asarray(getattr(np, op)(*arrays))
 
 
 def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:

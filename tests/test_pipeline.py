@@ -8,7 +8,9 @@ from tests.support import HOST, check_relax, operators, rand, relax_module
 
 
 def model():
-    return relax_module(lambda _, x: relax.op.nn.relu(relax.op.matmul(x, relax.const(rand(7, 9)))), x=("n", 7))
+    return relax_module(
+        lambda _, x: relax.op.nn.relu(relax.op.matmul(x, relax.const(rand(7, 9)))), x=("n", 7)
+    )
 
 
 def test_a_fusion_can_be_switched_off():

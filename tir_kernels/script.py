@@ -64,6 +64,13 @@ class Subroutine(_Function):
         super().__init__()
         self.name = _global_var(name)
 
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if error[0] is None:  # TVM's own pipeline exports it; this keeps its arguments plain even then.
+            self.func = self.func.with_attr(
+                {SUBROUTINE: True, "calling_conv": tvm.ir.CallingConv.C_PACKED_FUNC}
+            )
+
 
 class Kernel(_Function):
     """`with Kernel() as kernel:` builds `kernel.module`. Declare the inputs before the outputs."""
@@ -118,7 +125,7 @@ def pointer_argument(name: str, dtype: str = "float32") -> Buffer:
 
 
 def call(callee: Subroutine, *args: Any) -> None:
-    _current.get().callees.update({**callee.callees, callee.name: callee.func.with_attr(SUBROUTINE, True)})
+    _current.get().callees.update({**callee.callees, callee.name: callee.func})
     args = tuple(map(as_expr, args))
     # TVM tells LLVM that buffers of different names never overlap. That is false for a caller's buffer
     # and its callee's, and miscompiles once the callee is inlined: no access may cross the call.

@@ -1,28 +1,27 @@
 """Operators on weights run at compile time, through `derive`, unless the result would be larger."""
 
 import math
+import re
 
 from relaxkit import weight_transforms
 from relaxkit.passes import views
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node
 from relaxkit.tir_kernels.dims import is_static
 from relaxkit.weights import derive
 
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt")
-_FLOATS = ("float16", "float32", "float64")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt", "right_shift", "bitwise_and")
+_NUMPY_TYPE = re.compile(r"(float|u?int)(16|32|64)|u?int8|bool")
 # A result this small is worth folding even if it is larger than its sources.
 _SMALL = 4096
 _MOST_PADDING = 8
 
 
-def _foldable(node: Node, args: list[Node]) -> bool:
+def _foldable(node: Node, args: list[Node], growth: int = 1) -> bool:
     if not args or any(arg.op != "constant" for arg in args) or node.known_shape is None:
         return False
-    if not is_static(*node.shape) or not all(
-        arg.dtype.startswith(("float", "int", "uint", "bool")) for arg in args
-    ):
+    if not is_static(*node.shape) or not all(_NUMPY_TYPE.fullmatch(each.dtype) for each in (node, *args)):
         return False
-    return 0 < math.prod(node.shape) <= max(_SMALL, sum(math.prod(arg.shape) for arg in args))
+    return 0 < math.prod(node.shape) <= max(_SMALL, growth * sum(math.prod(arg.shape) for arg in args))
 
 
 def fold_view(graph: Graph, node: Node) -> Expr:
@@ -40,18 +39,32 @@ def fold_view(graph: Graph, node: Node) -> Expr:
 
 
 def fold_arithmetic(graph: Graph, node: Node) -> Expr:
-    if not _foldable(node, node.args) or node.dtype not in _FLOATS:
+    if not _foldable(node, node.args, growth=4 if node.op == "right_shift" else 1):  # Unpacking 2 or 4 bits.
         return None
-    sources = [arg.expr for arg in node.args]
+    sources, is_float = [arg.expr for arg in node.args], node.dtype.startswith("float")
     if node.op == "astype":
+        widens_integers = (
+            node.dtype == "int32" and node.args[0].dtype.endswith("int8") and not _is_multiplied(node)
+        )
         return (
             derive(weight_transforms.astype, *sources, dtype=node.dtype)
-            if node.args[0].dtype in _FLOATS
+            if is_float or widens_integers
             else None
         )
     if node.op == "concat":
         return derive(weight_transforms.concat, *sources, axis=node.axis(node.attrs.axis or 0))
+    if node.op == "divide" and not is_float:  # NumPy's would round differently.
+        return None
     return derive(weight_transforms.elementwise, *sources, op=node.op)
+
+
+def _is_multiplied(node: Node) -> bool:
+    """Whether this is an operand or zero point of an integer product, whose kernel wants the bytes."""
+    return any(
+        user.op in ("matmul", *CONVOLUTIONS)
+        or (user.op in ("subtract", "permute_dims") and _is_multiplied(user))
+        for user in node.users
+    )
 
 
 def fold_rearrangement(graph: Graph, node: Node) -> Expr:

@@ -1,4 +1,4 @@
-"""What a convolution absorbs: zero padding before it, and BatchNorm or any scale for each channel after it."""
+"""What a convolution absorbs: zero padding before it, and BatchNorm or any channel scale after it."""
 
 import numpy as np
 from tvm import relax

@@ -10,7 +10,7 @@ from tvm import relax, s_tir
 from tvm.target import Target
 
 from relaxkit.passes.epilogue import FormulaReader
-from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require
+from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require, substitute
 from relaxkit.tir_kernels.dims import as_expr
 
 Factory = Callable[..., tvm.IRModule | tvm.tirx.PrimFunc]
@@ -64,6 +64,12 @@ class Site:
         """Bind an ordinary Relax expression ahead of the kernel, and return its variable."""
         return self.graph.emit(expr).expr
 
+    def value_of(self, node: Node) -> Expr:
+        """The caller's variable for a node. One inside the body, such as a slice, is computed again."""
+        if node not in self.nodes:
+            return node.expr
+        return self.emit(substitute(node.value, {arg.expr: self.value_of(arg) for arg in node.args}))
+
     def call(self, factory: Factory, *spec: Any, args: Sequence[Node | Expr], out: Any = None) -> Expr:
         """A `call_tir` of the kernel `factory(*spec)`, which is built once for each distinct spec.
 
@@ -77,7 +83,7 @@ class Site:
         out = self.call_node.expr.ty if out is None else out
         out = list(out.fields) if isinstance(out, relax.TupleType) else out
         return relax.call_tir(
-            kernel, [*(a.expr if isinstance(a, Node) else a for a in args), *variables], out
+            kernel, [*(self.value_of(a) if isinstance(a, Node) else a for a in args), *variables], out
         )
 
     def _add(

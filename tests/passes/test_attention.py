@@ -20,7 +20,9 @@ LENGTHS = [(1, 1), (2, 300), (17, 5), (83, 270)]
 
 def block(mask, mask_input="", guard=False):
     guard = "n = IsNaN(p)  w = Where(n, zero, p)" if guard else "w = Identity(p)"
-    text = BLOCK.replace("INPUT", mask_input and f", {mask_input}").replace("MASK", mask).replace("GUARD", guard)
+    text = (
+        BLOCK.replace("INPUT", mask_input and f", {mask_input}").replace("MASK", mask).replace("GUARD", guard)
+    )
     return onnx_model(text, **NUMBERS)
 
 
@@ -38,7 +40,9 @@ def test_padding_mask_on_a_ragged_batch(target):
     for queries, keys in LENGTHS:
         for visible in ([keys, keys // 3 + 1], [0, 1]):  # A sequence with no visible key weighs all alike.
             mask = np.where(np.arange(keys) < np.array(visible)[:, None], 0, LOWEST).astype("f")
-            feeds += [[*qkv(queries, keys), side.reshape(2, 1, 1, keys).copy()] for side in (mask, mask[:, ::-1])]
+            feeds += [
+                [*qkv(queries, keys), side.reshape(2, 1, 1, keys).copy()] for side in (mask, mask[:, ::-1])
+            ]
     assert fused_whole(check_onnx(model, *feeds, target=target))
     assert operators(apply(relaxkit.from_onnx(model), passes.FuseAttention())[0]) == ["fused_attention"]
 

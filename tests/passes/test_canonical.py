@@ -75,7 +75,9 @@ def test_batch_norm_folds_into_a_convolution_unless_it_is_training(training):
 
 
 def test_a_constant_is_not_broadcast_into_a_large_one():
-    mod = relax_module(lambda _, x: x + relax.op.broadcast_to(relax.const(rand(100)), [100, 100]), x=(100, 100))
+    mod = relax_module(
+        lambda _, x: x + relax.op.broadcast_to(relax.const(rand(100)), [100, 100]), x=(100, 100)
+    )
     assert "broadcast_to" in operators(apply(mod, Canonicalize())[0])
 
 

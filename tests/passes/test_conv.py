@@ -4,7 +4,17 @@ from tvm import relax
 
 import relaxkit
 from relaxkit import passes
-from tests.support import HOST, TARGETS, apply, check_onnx, check_relax, onnx_model, operators, rand, relax_module
+from tests.support import (
+    HOST,
+    TARGETS,
+    apply,
+    check_onnx,
+    check_relax,
+    onnx_model,
+    operators,
+    rand,
+    relax_module,
+)
 
 FORMS = [  # kernel, inputs, outputs, window, attributes
     ("conv", 3, 20, (7, 7), "strides=[2,2], pads=[3,3,3,3]"),
@@ -43,7 +53,11 @@ def test_one_dimension():
 
 @pytest.mark.parametrize(
     "options",
-    [{"padding": 1}, {"padding": 1, "count_include_pad": True, "ceil_mode": True}, {"dilation": 2, "padding": [0, 1]}],
+    [
+        {"padding": 1},
+        {"padding": 1, "count_include_pad": True, "ceil_mode": True},
+        {"dilation": 2, "padding": [0, 1]},
+    ],
 )
 @pytest.mark.parametrize("make", [relax.op.nn.max_pool2d, relax.op.nn.avg_pool2d])
 def test_pools(make, options):

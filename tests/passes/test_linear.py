@@ -6,7 +6,18 @@ from tvm.script import relax as R
 from tvm.script import tirx as T
 
 from relaxkit import passes
-from tests.support import HOST, apply, check_onnx, check_relax, close, onnx_model, operators, rand, relax_module, runner
+from tests.support import (
+    HOST,
+    apply,
+    check_onnx,
+    check_relax,
+    close,
+    onnx_model,
+    operators,
+    rand,
+    relax_module,
+    runner,
+)
 
 W, B = relax.const(rand(7, 19)), relax.const(rand(19))
 op = relax.op
@@ -63,7 +74,8 @@ def test_gemm_with_run_time_weights():
 
 
 @pytest.mark.parametrize(
-    ("a", "b"), [((7,), (7, 19)), ((2, 1, 3, 7), (5, 7, 19)), ((3, 7), (2, 7, 19)), ((2, 3, 7), (1, 1, 7, 19))]
+    ("a", "b"),
+    [((7,), (7, 19)), ((2, 1, 3, 7), (5, 7, 19)), ((3, 7), (2, 7, 19)), ((2, 3, 7), (1, 1, 7, 19))],
 )
 def test_leading_axes_broadcast(a, b):
     mod = relax_module(lambda _, x, w: op.matmul(x, w) + B, x=a, w=b)
@@ -106,9 +118,15 @@ def test_the_tail_stays_outside_when_it_must(body, reason):
 
 
 def test_float64_is_fused_but_left_to_tvm():
-    mod = relax_module(lambda _, x, w: op.nn.relu(op.matmul(x, w)), x=((3, 7), "float64"), w=((7, 5), "float64"))
+    mod = relax_module(
+        lambda _, x, w: op.nn.relu(op.matmul(x, w)), x=((3, 7), "float64"), w=((7, 5), "float64")
+    )
     built = check_relax(mod, [rand(3, 7).astype(float), rand(7, 5).astype(float)], tolerance=1e-14)
-    assert built.fused == ["fused_linear_relu"] and not built.kernels and "no kernel for float64" in built.reasons
+    assert (
+        built.fused == ["fused_linear_relu"]
+        and not built.kernels
+        and "no kernel for float64" in built.reasons
+    )
 
 
 def test_a_product_is_not_moved_past_a_write_to_its_input():

@@ -56,7 +56,9 @@ def test_a_norm_over_a_middle_axis_is_left_alone():
 
 
 def test_softmax_of_extreme_rows():
-    x = np.stack([rand(70) * 3e11, np.full(70, -np.inf), np.full(70, np.finfo("f").min), rand(70), rand(70)]).astype("f")
+    x = np.stack(
+        [rand(70) * 3e11, np.full(70, -np.inf), np.full(70, np.finfo("f").min), rand(70), rand(70)]
+    ).astype("f")
     x[3, :60], x[4, 5] = -np.inf, np.nan
     built = build(relax_module(lambda _, x: relax.op.nn.softmax(x), x=("n", "m")))
     with np.errstate(invalid="ignore"):

@@ -5,14 +5,27 @@ import numpy as np
 import pytest
 
 import relaxkit
-from tests.support import ALL_TARGETS, AVX2, TARGETS, build, check_onnx, close, needs_avx2, onnx_model, oracle, rand
+from tests.support import (
+    ALL_TARGETS,
+    AVX2,
+    TARGETS,
+    build,
+    check_onnx,
+    close,
+    needs_avx2,
+    onnx_model,
+    oracle,
+    rand,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:this target has no")
 
 
 def linear(weights):
     k, n = weights.shape
-    return relaxkit.from_onnx(onnx_model(f"(float[M,{k}] x) => (float[M,{n}] y) {{ y = MatMul(x, w) }}", w=weights))
+    return relaxkit.from_onnx(
+        onnx_model(f"(float[M,{k}] x) => (float[M,{n}] y) {{ y = MatMul(x, w) }}", w=weights)
+    )
 
 
 def as_bfloat16(array):
@@ -82,7 +95,9 @@ def test_dynamic_quantization_with_its_rescaling():
 
 
 def test_integer_convolution_pads_with_the_zero_point():
-    text = "(uint8[N,5,6,7] x, uint8 z) => (int32[N,9,?,?] y) { y = ConvInteger<pads=[1,2,0,1]>(x, w, z, wz) }"
+    text = (
+        "(uint8[N,5,6,7] x, uint8 z) => (int32[N,9,?,?] y) { y = ConvInteger<pads=[1,2,0,1]>(x, w, z, wz) }"
+    )
     model = onnx_model(text, w=bytes_of("uint8", 9, 5, 3, 3), wz=np.uint8(100))
     built = check_onnx(model, [bytes_of("uint8", 2, 5, 6, 7), np.array(77, "uint8")], tolerance=0)
     assert built.fused == ["fused_quantized_conv"] and "conv" in built.kernels
@@ -105,7 +120,9 @@ QDQ = """(float[SHAPE] x) => (float[OUT] y) {
 def test_qdq_keeps_every_rounding(op, x, w, axis, fused):
     text = QDQ.replace("SHAPE", str(list(x))[1:-1]).replace("OUT", ",".join("?" * len(x)))
     # Powers of two make every step exact, so a moved rounding would show.
-    scales = dict(s=2.0**-5, t=2.0**-2, ws=2.0 ** -(np.arange(8) % 2 + 6), z=np.uint8(120), wz=np.zeros(8, "int8"))
+    scales = dict(
+        s=2.0**-5, t=2.0**-2, ws=2.0 ** -(np.arange(8) % 2 + 6), z=np.uint8(120), wz=np.zeros(8, "int8")
+    )
     model = onnx_model(text.replace("AXIS", str(axis)).replace("OP", op), w=bytes_of("int8", *w), **scales)
     assert check_onnx(model, [rand(*x)], tolerance=0).fused == [fused]
 

@@ -81,7 +81,9 @@ HEAD = """(float[B,S,8] x, float[B,S,8] r) => (float[B,?] y OUTPUT) {
     p = MatMul(x, w)  s = Add(p, r)  n = LayerNormalization<axis=-1>(s, g)  t = Add(n, s)  y = Gather<axis=AXIS>(t, last) }"""
 
 
-@pytest.mark.parametrize(("axis", "output", "hoisted"), [(1, "", True), (2, "", False), (1, ", float[B,S,8] s", False)])
+@pytest.mark.parametrize(
+    ("axis", "output", "hoisted"), [(1, "", True), (2, "", False), (1, ", float[B,S,8] s", False)]
+)
 def test_only_rows_that_are_read_are_computed(axis, output, hoisted):
     text = HEAD.replace("AXIS", str(axis)).replace("OUTPUT", output)
     model = onnx_model(text, w=rand(8, 8), g=rand(8), last=np.int64(-1))

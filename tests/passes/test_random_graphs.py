@@ -43,7 +43,9 @@ STEPS = {
     "slice": lambda x, n: op.strided_slice(x, [1 + n % 3], [-2], [99]),
     "concat": lambda x, n: op.concat([x, -x], 1 + n % 3),
 }
-steps = st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 20), st.sampled_from(["", "", "residual", "output"]))
+steps = st.tuples(
+    st.sampled_from(list(STEPS)), st.integers(1, 20), st.sampled_from(["", "", "residual", "output"])
+)
 
 
 @settings(max_examples=25)

@@ -21,7 +21,10 @@ def compiled(kernel, target):
         size = int(np.prod(out))
         room = np.from_dlpack(tvm.runtime.tensor(np.full(size + 2 * GUARD, np.nan, "float32")))
         result = room[GUARD : GUARD + size].reshape(out)
-        main(*map(tvm.runtime.tensor, arrays), tvm.runtime.from_dlpack(result) if size else tvm.runtime.empty(out))
+        main(
+            *map(tvm.runtime.tensor, arrays),
+            tvm.runtime.from_dlpack(result) if size else tvm.runtime.empty(out),
+        )
         assert np.isnan(room[:GUARD]).all() and np.isnan(room[GUARD + size :]).all()
         return result
 
@@ -43,7 +46,9 @@ def any_batch_matmul():
 
 
 @settings(max_examples=150)
-@given(st.integers(0, 3), st.integers(0, 70), st.integers(0, 40) | st.integers(1000, 2100), st.integers(0, 140))
+@given(
+    st.integers(0, 3), st.integers(0, 70), st.integers(0, 40) | st.integers(1000, 2100), st.integers(0, 140)
+)
 def test_batch_matmul_of_any_size(batch, m, k, n):
     a, b = rand(batch, m, k), rand(batch, k, n, seed=1)
     close(any_batch_matmul()(a, b, out=(batch, m, n)), a @ b)
@@ -76,7 +81,11 @@ def test_an_output_of_another_shape_than_the_declared_one_is_rejected():
 
 @pytest.mark.parametrize(
     ("triple", "cpu", "instruction"),
-    [("x86_64", "skylake-avx512", "%zmm23"), ("x86_64", "x86-64-v3", "%ymm11"), ("aarch64", "neoverse-n1", "fmla\tv")],
+    [
+        ("x86_64", "skylake-avx512", "%zmm23"),
+        ("x86_64", "x86-64-v3", "%ymm11"),
+        ("aarch64", "neoverse-n1", "fmla\tv"),
+    ],
 )
 def test_tiles_come_from_the_target(triple, cpu, instruction):
     target = tvm.target.Target({"kind": "llvm", "mtriple": f"{triple}-linux-gnu", "mcpu": cpu})

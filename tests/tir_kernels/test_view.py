@@ -9,7 +9,9 @@ from relaxkit.tir_kernels.view import View
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
 def test_a_view_finds_what_numpy_finds(shape, data):
     array, view = np.arange(np.prod(shape)).reshape(shape), View.of(shape)
-    for kind in data.draw(st.lists(st.sampled_from(["permute", "reshape", "slice", "broadcast"]), max_size=5)):
+    for kind in data.draw(
+        st.lists(st.sampled_from(["permute", "reshape", "slice", "broadcast"]), max_size=5)
+    ):
         if kind == "permute":
             order = data.draw(st.permutations(range(array.ndim)))
             moved = array.transpose(order), view.permute(order)

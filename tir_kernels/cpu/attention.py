@@ -176,9 +176,11 @@ class _QueryBlock:
             visible = Variable("visible", splat(_ZERO, self.lanes))
             with serial(self.vectors) as vector:
                 with vectorized(self.lanes) as lane:
-                    score = self._score(_ZERO, starts, count.get() - 1, vector * self.lanes + lane)
-                    store(probe, lane, tirx.Select(score <= HIDDEN, _ZERO, _ZERO + 1))
-                visible.set(visible.get() + load(probe, 0, self.lanes))
+                    store(
+                        probe, lane, self._score(_ZERO, starts, count.get() - 1, vector * self.lanes + lane)
+                    )
+                hides = load(probe, 0, self.lanes) <= HIDDEN
+                visible.set(tirx.Select(hides, visible.get(), splat(_ZERO + 1, self.lanes)))
             for hidden in either(fold_lanes(visible.get(), self.lanes, tirx.Add) == 0):
                 if hidden:
                     count.set(count.get() - 1)

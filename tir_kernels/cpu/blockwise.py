@@ -125,7 +125,7 @@ class Nibbles(Blockwise):
         return self.machine.widest_tile + 1
 
     def unpack(self, b: Expr, part: int) -> Expr:
-        return (b << (28 - 4 * part) >> 28).astype(f"float32x{self.lanes}")
+        return ((b >> 4 * part) & 15).astype(f"float32x{self.lanes}")
 
     def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
         return self._as("float32", a) * b + total

@@ -26,9 +26,18 @@ _VECTORS_PER_TASK = 16
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
-    """The function, scheduled. A block that TVM refuses to reorder keeps its serial loops."""
+    """The function, scheduled. What TVM cannot reorder keeps its serial loops."""
     if not isinstance(func.body, s_tir.SBlockRealize):
         return func
+    try:
+        scheduled = finish_loops(_scheduled(func, machine))
+    except tvm.error.InternalError:  # Its analyses fail on extents such as 0, or 3 - max(a - b, 0).
+        scheduled = func
+    scheduled = scheduled.with_body(without_library_calls(scheduled.body))
+    return scheduled.with_attr("tirx.noalias", bool(func.attrs.get("tirx.noalias", False)))
+
+
+def _scheduled(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     sch = s_tir.Schedule(func, error_render_level="none")
     blocks = []
     with contextlib.suppress(ScheduleError):  # No root block: the function is one opaque piece.
@@ -36,9 +45,7 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     for block in [block for block in reversed(blocks) if not _inline(sch, block)]:
         with contextlib.suppress(ScheduleError):
             _schedule_block(sch, block, machine)
-    scheduled = finish_loops(sch.mod["main"])
-    scheduled = scheduled.with_body(without_library_calls(scheduled.body))
-    return scheduled.with_attr("tirx.noalias", bool(func.attrs.get("tirx.noalias", False)))
+    return sch.mod["main"]
 
 
 def _is_plain(sch: s_tir.Schedule, block: Block) -> bool:
@@ -69,6 +76,8 @@ def _inline(sch: s_tir.Schedule, block: Block) -> bool:
     if not consumers or producer.init is not None:
         return False
     value = producer.body.value
+    if value.ty.dtype == "bfloat16":  # TVM rounds to it only in a store.
+        return False
     if not isinstance(value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
         loads = [load for consumer in consumers for load in _find(consumer.body, tvm.ir.TensorLoad)]
         if sum(load.source.same_as(producer.body.buffer) for load in loads) > 1:
@@ -162,6 +171,8 @@ def _reduce_in_lanes(sch: s_tir.Schedule, block: Block, reduced: list[Loop], mac
     extent = as_dim(sch.get(reduced[-1]).extent)
     if (is_static(extent) and extent < 2 * machine.lanes) or sch.get(block).body.value.ty.dtype == "bool":
         return False
+    if len(sch.get_loops(block)) == len(reduced):  # rfactor fails beside other blocks with no loop around it.
+        sch.add_unit_loop(reduced[0])
     _, lane = sch.split(reduced[-1], [None, machine.lanes])
     partial = sch.rfactor(lane, -1)
     for stage in (block, partial):

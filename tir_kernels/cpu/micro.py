@@ -35,6 +35,8 @@ from relaxkit.tir_kernels.script import (
 
 # More rows would run out of registers for their addresses.
 MOST_ROWS = 8
+# A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
+_MEMORY_BOUND_ROWS, _WORDS_AHEAD = 2, 512
 _INTEGERS = ("a_step", "a_segment", "b_step", "c_step", "segments", "depth", "accumulate", "ahead_step")
 
 
@@ -210,6 +212,10 @@ class _TileProduct:
                 store(self.sums[j], i, self.math.dot(self.sums[j][i], self._left(i, a_word + part), right))
 
     def _prefetch(self, b_row: Dim) -> None:
+        if self.height <= _MEMORY_BOUND_ROWS:
+            for column in range(0, self.tile.width, CACHE_LINE // 4):
+                prefetch(address(self.b, b_row * self.b_step + column + _WORDS_AHEAD))
+            return
         for line in range(self.tile.prefetches):
             prefetch(address(self.ahead, b_row * self.ahead_step + line * CACHE_LINE))
 

@@ -2,23 +2,51 @@
 
 import functools
 
+import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.loops import load
+from relaxkit.tir_kernels.cpu.loops import load, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.dims import Dim, choose
+from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, choose, least, product, unravel
 from relaxkit.tir_kernels.script import (
     Buffer,
+    Kernel,
     Subroutine,
     Variable,
     address,
     call,
+    define,
     pointer_argument,
     serial,
     span,
     store,
 )
+
+# The side of one task's square: it and its transpose fill L1.
+_BLOCK = 64
+
+
+def transpose(machine: Machine, shape: Shape, kept: int, middle: int) -> tvm.IRModule:
+    """main(x, out): the axes from `middle` on move ahead of those from `kept` to `middle`."""
+    matrices, rows, columns = product(shape[:kept]), product(shape[kept:middle]), product(shape[middle:])
+    extents = [matrices, ceil_div(columns, _BLOCK), ceil_div(rows, _BLOCK)]
+    with Kernel() as kernel:
+        x, out = (
+            kernel.input("x", shape),
+            kernel.output("out", shape[:kept] + shape[middle:] + shape[kept:middle]),
+        )
+        for task in tasks(product(extents), product(shape)):
+            matrix, across, down = (define("at", i) for i in unravel(task, extents))
+            start, row, column = matrix * rows * columns, down * _BLOCK, across * _BLOCK
+            source, target = (
+                (x, start + row * columns + column, columns),
+                (out, start + column * rows + row, rows),
+            )
+            copy_transposed(
+                machine, *source, *target, least(_BLOCK, rows - row), least(_BLOCK, columns - column)
+            )
+    return kernel.module
 
 
 def copy_transposed(

@@ -7,7 +7,7 @@ from relaxkit.tir_kernels.cpu.elementwise import add, fma
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import same_shape
 
-_BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "getitem")
+BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "getitem")
 
 
 @register_kernel("add", "ewise_fma")
@@ -17,6 +17,6 @@ def lower_elementwise(site: Site) -> Expr:
     require(
         all(same_shape(arg.shape, node.shape) for arg in node.args), "TVM's loops serve a broadcast as well"
     )
-    alone = all(neighbour.op in _BOUNDARIES for neighbour in (*node.args, *node.users))
+    alone = all(neighbour.op in BOUNDARIES for neighbour in (*node.args, *node.users))
     require(alone, "TVM can fuse it with the operators around it")
     return site.call(add if node.op == "add" else fma, Machine.of(site.target), node.shape, args=node.args)

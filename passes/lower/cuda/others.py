@@ -5,7 +5,7 @@ from tvm import relax
 from relaxkit.passes.fuse_attention import read_attention
 from relaxkit.passes.fuse_rope import read_rotation
 from relaxkit.passes.graph import Expr, require
-from relaxkit.passes.lower.cpu.elementwise import _BOUNDARIES
+from relaxkit.passes.lower.cpu.elementwise import BOUNDARIES
 from relaxkit.passes.lower.norm import Norm
 from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site, tensor_type
@@ -70,7 +70,7 @@ def lower_elementwise(site: Site) -> Expr:
     site.require_dtype("float32")
     node = site.call_node
     require(
-        {other.op for other in node.args + node.users} <= {*_BOUNDARIES},
+        {other.op for other in node.args + node.users} <= {*BOUNDARIES},
         "TVM can fuse it with its neighbours",
     )
     require(all(same_shape(arg.shape, node.shape) for arg in node.args), "dlight serves a broadcast")
