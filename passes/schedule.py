@@ -37,11 +37,7 @@ def InlineLetsOverBFloat16() -> tvm.transform.Pass:
         )
 
     def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        loads: list[bool] = []
-        tvm_ffi.structural_walk(
-            func.body, (tirx.Cast, lambda cast: loads.append(cast.value.ty.dtype == "bfloat16"))
-        )
-        if not any(loads) and not any(p.ty.dtype == "bfloat16" for p in func.params if tirx.is_buffer_var(p)):
+        if not any(tirx.is_buffer_var(p) and p.ty.dtype == "bfloat16" for p in func.params):
             return func
         return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Let, inline)))
 

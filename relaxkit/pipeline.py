@@ -11,7 +11,7 @@ from relaxkit import passes
 from relaxkit.errors import RelaxkitError
 from relaxkit.passes.checks import InsertChecks
 from relaxkit.passes.control_flow import NormalizeControlFlow
-from relaxkit.passes.isolate_scalars import IsolateScalarKernels
+from relaxkit.passes.isolate_unfusable import IsolateUnfusable
 from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
 from relaxkit.passes.schedule import (
@@ -68,7 +68,7 @@ def get_pipeline(
         relax.backend.DispatchSortScan(),
         Legalize(),
         relax.transform.AnnotateTIROpPattern(),
-        IsolateScalarKernels(),
+        IsolateUnfusable(),
         relax.transform.FuseOps(),
         relax.transform.FuseTIR(),
         DropUnusedKernels(),

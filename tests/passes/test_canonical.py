@@ -19,8 +19,10 @@ SPELLINGS = [
     ("gelu_tanh", """q = Mul(x, x)  k = Mul(q, cubic)  s = Add(one, k)  b = Mul(x, scale)  a = Mul(b, s)
         t = Tanh(a)  p = Add(t, one)  h = Mul(p, half)  y = Mul(x, h)"""),
     ("silu", "s = Sigmoid(x)  y = Mul(s, x)"),
-    ("layer_norm", CENTRE + " q = Pow(d, two)  v = ReduceMean(q, last)  e = Add(v, eps)  r = Sqrt(e)  y = Div(d, r)"),
-    ("rms_norm", "q = Mul(x, x)  v = ReduceMean(q, last)  e = Add(eps, v)  r = Sqrt(e)  i = Reciprocal(r)  y = Mul(x, i)"),
+    ("layer_norm", CENTRE + " q = Pow(d, two)  v = ReduceMean(q, last)  e = Add(v, eps)  "
+        "r = Sqrt(e)  y = Div(d, r)"),
+    ("rms_norm", "q = Mul(x, x)  v = ReduceMean(q, last)  e = Add(eps, v)  "
+        "r = Sqrt(e)  i = Reciprocal(r)  y = Mul(x, i)"),
 ]  # fmt: skip
 LOOK_ALIKES = [
     "a = Div(x, near)  e = Erf(a)  p = Add(e, one)  t = Mul(x, p)  y = Mul(t, half)",

@@ -59,7 +59,8 @@ def test_equal_layers_share_one_function():
     ],
 )
 def test_activations_and_residuals_join(nodes, name):
-    text = f"(float[A,S,7] x, float[A,S,19] r) => (float[A,S,19] y) {{ p = MatMul(x, w)  s = Add(b, p)  {nodes} }}"
+    text = f"""(float[A,S,7] x, float[A,S,19] r) => (float[A,S,19] y) {{
+        p = MatMul(x, w)  s = Add(b, p)  {nodes} }}"""
     feeds = [[rand(a, s, 7), rand(a, s, 19)] for a, s in ((1, 1), (3, 50))]
     built = check_onnx(onnx_model(text, w=rand(7, 19), b=rand(19)), *feeds)
     assert built.fused == [f"fused_linear_{name}"] and built.kernels == ["linear"]

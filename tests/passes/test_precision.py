@@ -131,7 +131,8 @@ def test_qdq_keeps_every_rounding(op, x, w, axis, fused):
 @pytest.mark.parametrize("zero_points", ["", ", z"])
 def test_4_bit_weights_stay_packed(zero_points, target):
     text = f"""(float[M,80] x) => (float[M,37] y) {{
-        p = com.microsoft.MatMulNBits<K=80, N=37, bits=4, block_size=32>(x, w, s{zero_points})  y = Relu(p) }}"""
+        p = com.microsoft.MatMulNBits<K=80, N=37, bits=4, block_size=32>(x, w, s{zero_points})
+        y = Relu(p) }}"""
     model = onnx_model(text, w=bytes_of("uint8", 37, 3, 16), s=rand(37, 3), z=bytes_of("uint8", 37, 2))
     built = check_onnx(model, [rand(1, 80)], [rand(11, 80)], target=target)
     assert built.fused == ["fused_linear_4bit_relu"] and built.kernels == ["linear"]

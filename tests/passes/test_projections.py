@@ -78,7 +78,8 @@ def test_a_rotation_of_another_axis_is_left_alone():
 
 
 HEAD = """(float[B,S,8] x, float[B,S,8] r) => (float[B,?] y OUTPUT) {
-    p = MatMul(x, w)  s = Add(p, r)  n = LayerNormalization<axis=-1>(s, g)  t = Add(n, s)  y = Gather<axis=AXIS>(t, last) }"""
+    p = MatMul(x, w)  s = Add(p, r)  n = LayerNormalization<axis=-1>(s, g)
+    t = Add(n, s)  y = Gather<axis=AXIS>(t, last) }"""
 
 
 @pytest.mark.parametrize(

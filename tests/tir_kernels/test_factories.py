@@ -14,7 +14,7 @@ GUARD = 64
 
 
 def compiled(kernel, target):
-    """A function of arrays and an output shape. It checks that the kernel writes all of that shape and no more."""
+    """A function of arrays and an output shape; the kernel must write all of that shape and no more."""
     main = tvm.compile(kernel, target).jit()["main"]
 
     def run(*arrays, out):

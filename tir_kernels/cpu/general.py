@@ -76,8 +76,6 @@ def _inline(sch: s_tir.Schedule, block: Block) -> bool:
     if not consumers or producer.init is not None:
         return False
     value = producer.body.value
-    if value.ty.dtype == "bfloat16":  # TVM rounds to it only in a store.
-        return False
     if not isinstance(value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
         loads = [load for consumer in consumers for load in _find(consumer.body, tvm.ir.TensorLoad)]
         if sum(load.source.same_as(producer.body.buffer) for load in loads) > 1:
