@@ -139,8 +139,9 @@ def checks(cases: Sequence[Case]) -> Rows:
 def depth(_: Sequence[Case]) -> Rows:
     """CPU seconds to compile a chain of residual blocks; 48 have as many nodes as a usual model."""
     block = """
-        h{n} = LayerNormalization(x{n}, g)  a{n} = MatMul(h{n}, w{n})  b{n} = Add(a{n}, g)  c{n} = Sigmoid(b{n})
-        d{n} = Mul(b{n}, c{n})  e{n} = MatMul(d{n}, w{n})  f{n} = Softmax(e{n})  x{m} = Add(x{n}, f{n})"""
+        h{n} = LayerNormalization(x{n}, g)  a{n} = MatMul(h{n}, w{n})  b{n} = Add(a{n}, g)
+        c{n} = Sigmoid(b{n})  d{n} = Mul(b{n}, c{n})  e{n} = MatMul(d{n}, w{n})
+        f{n} = Softmax(e{n})  x{m} = Add(x{n}, f{n})"""
     random = np.random.default_rng(0)
     for blocks in (1, 48, 480):  # The first pays for the imports.
         body = "".join(block.format(n=n, m=n + 1) for n in range(blocks))

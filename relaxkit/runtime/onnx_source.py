@@ -17,6 +17,7 @@ from relaxkit.runtime.source import Source, file_digest
 
 # The key of an `external_data` entry whose value is a tensor's digest.
 _NAMED = "relaxkit.tensor"
+_LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
 def _tensors_in(holder: Any) -> Iterator[onnx.TensorProto]:
@@ -36,17 +37,15 @@ def _tensors_in(holder: Any) -> Iterator[onnx.TensorProto]:
 
 def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
     """Weights are matched by their bytes, so a tensor in another file or written as a list is rewritten."""
-    listed = (
-        len(tensor.float_data) + len(tensor.int32_data) + len(tensor.int64_data) + len(tensor.double_data)
-    )
-    if tensor.data_location == tensor.EXTERNAL or listed * 4 >= WEIGHT_BYTES:
-        raw = onnx.numpy_helper.from_array(to_array(tensor, path), tensor.name)
-        data = raw.raw_data
-        if len(data) >= WEIGHT_BYTES:
-            raw.ClearField("raw_data")
-        tensor.CopyFrom(raw)
-        return data
-    return tensor.raw_data
+    listed = sum(len(getattr(tensor, field)) for field in _LISTS)
+    if tensor.data_location != tensor.EXTERNAL and listed * 4 < WEIGHT_BYTES:
+        return tensor.raw_data
+    data = onnx.numpy_helper.from_array(to_array(tensor, path)).raw_data
+    for field in (*_LISTS, "external_data", "data_location"):
+        tensor.ClearField(field)
+    if len(data) < WEIGHT_BYTES:
+        tensor.raw_data = data
+    return data
 
 
 def take_apart(given: Path | bytes | onnx.ModelProto) -> Source:
