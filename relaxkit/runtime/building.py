@@ -1,5 +1,6 @@
 """From a source to the sections of an archive. The one part of the runtime that needs the compiler."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -14,7 +15,7 @@ from tvm.target import Target
 import relaxkit
 from relaxkit import weights
 from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import linking, lowering, recipes, relax_source
+from relaxkit.runtime import cuda, linking, lowering, recipes, relax_source
 from relaxkit.runtime.options import Options, Variant
 from relaxkit.runtime.signature import TensorSpec
 from relaxkit.runtime.source import Source
@@ -142,7 +143,8 @@ def build(source: Source, options: Options, variant: Variant) -> Build:
         fresh = lowering.fresh_outputs(lowered["main"], module["main"].ret_ty)
         lowered, used = lowering.lift_weights(lowered, ledger)
         _log.info("generating code")
-        code, jit, link_error = _generate(lowered, target)
+        with cuda.keeping_source() if target.kind.name == "cuda" else contextlib.nullcontext():
+            code, jit, link_error = _generate(lowered, target)
     except RelaxkitError:
         raise
     except Exception as error:

@@ -1,5 +1,6 @@
 """Compiled code and its weights, loaded and ready to call from any thread."""
 
+import contextlib
 import re
 import threading
 import weakref
@@ -11,11 +12,10 @@ import tvm_ffi
 
 from relaxkit import cpu
 from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import native, recipes, tensors, threads
+from relaxkit.runtime import cuda, native, recipes, tensors, threads
 from relaxkit.runtime.archive import Archive
 from relaxkit.runtime.inputs import Binder
 from relaxkit.runtime.signature import format_shape, numpy_dtype, specs_from_json
-from relaxkit.tvm_import import import_tvm
 
 # A Relax function that returns nothing. A VM holds its last result, and so a call's memory, until then.
 FORGET = "relaxkit_forget"
@@ -34,22 +34,6 @@ def obstacle(description: Mapping[str, Any]) -> str | None:
     return None
 
 
-def cuda_is_usable() -> bool:
-    import_tvm()
-    import tvm
-
-    return tvm.runtime.enabled("cuda") and tvm.cuda().exist
-
-
-def _cuda_device() -> Any:
-    if not cuda_is_usable():
-        raise RelaxkitError(
-            "this model was compiled for CUDA, and no GPU is usable: "
-            "it needs an NVIDIA driver (libcuda.so.1), libcudart and a device"
-        )
-    return tvm_ffi.device("cuda", 0)
-
-
 def _call_directly(_threads: int, _cores: int, forget: Any, function: Any, *arguments: Any) -> Any:
     result = function(*arguments)
     forget()
@@ -65,7 +49,8 @@ def _flatten(value: Any) -> Iterator[Any]:
 
 
 def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterable[Any]) -> str:
-    message = str(error).strip() or type(error).__name__
+    # A failed launch is followed by the source of every kernel.
+    message = str(error).partition("// CUDA Source")[0].strip() or type(error).__name__
     # TVM's own shape checks put the compared values and a printed signature before the cause.
     message = re.sub(r"(?s)^.*?ErrorContext\(.*annotation=(.*)\) +", r"a value does not fit \1: ", message)
     shapes = [
@@ -90,7 +75,7 @@ class Program:
         self.inputs = specs_from_json(description["inputs"])
         self.outputs = specs_from_json(description["outputs"])
         self.notes = description["notes"]
-        self.device = _cuda_device() if description["device"] == "cuda" else tensors.CPU
+        self.device = cuda.device() if description["device"] == "cuda" else tensors.CPU
 
         loaded = {name: tensor for sibling in siblings for name, tensor in sibling.weights.items()}
         self.weights: dict[str, Any] = recipes.load_weights(archive, self.device, loaded)
@@ -102,8 +87,13 @@ class Program:
         )
 
         support = native.Support.get(archive.read("support")) if "support" in archive else None
-        self._executable = jit if jit is not None else native.load_executable(archive.read("code"), support)
         on_cpu = self.device == tensors.CPU
+        if jit is not None and not on_cpu:
+            raise RelaxkitError(f"this model cannot run on a GPU: {description['link_error']}")
+        with contextlib.nullcontext() if on_cpu else cuda.compiling_on_load():
+            self._executable = (
+                jit if jit is not None else native.load_executable(archive.read("code"), support)
+            )
         self._call = support.run if support else threads.run_on_stock_pool if on_cpu else _call_directly
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import cuda
 from relaxkit.runtime.model import compile_or_load
-from relaxkit.runtime.program import cuda_is_usable
 from relaxkit.runtime.signature import Dimension, TensorSpec
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -47,7 +47,7 @@ def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:
 def _wants_cuda(providers: Sequence[Any] | None) -> bool:
     """Providers are in order of preference, and those that cannot be had are passed over."""
     names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
-    return next((name for name in names if name in (_CPU, _CUDA)), _CPU) == _CUDA and cuda_is_usable()
+    return next((name for name in names if name in (_CPU, _CUDA)), _CPU) == _CUDA and not cuda.obstacle()
 
 
 class InferenceSession:
