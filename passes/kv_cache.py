@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import relax, tirx
 
 from relaxkit.passes import views
 from relaxkit.passes.graph import Expr, Graph, Node, require, substitute
-from relaxkit.tir_kernels.cpu.kv_cache import append
+from relaxkit.passes.rule import FUSION
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same, same_shape, simplify
 
 _FLOATS = ("float32", "float16", "bfloat16")
@@ -119,12 +119,20 @@ def _appended(graph: Graph, new: Node, cache: relax.Var, part: Part, past: Dim) 
     shape = tuple(capacity if axis == part.axis else size for axis, size in enumerate(part.shape))
     view = relax.op.memory.view(cache, [*map(as_expr, shape)], part.dtype, as_expr(capacity * part.offset))
     own = graph.emit(relax.op.memory.ensure_zero_offset(view)).expr
-    source = views.trace(new, lambda view: view.stride(-1) is not None)
-    kernel = append(source.view, shape, part.axis, past)["main"]
-    variables = [param for param in kernel.params if tvm.ir.is_prim_expr(param)]
-    name = graph.builder.add_func(s_tir.renew_defs(kernel.without_attr("global_symbol")), "append")
-    written = graph.emit(relax.call_tir_inplace(name, [own, source.base.expr, *variables], 0, own.ty))
+    function = graph.builder.add_func(_append(own.ty, new.expr.ty, past, part.axis), "append")
+    written = graph.emit(relax.Call(function, [own, new.expr, relax.ShapeExpr([past])]), ty=own.ty)
     return _window(written.expr, part.axis, 0, past + new.shape[part.axis])
+
+
+def _append(cache: relax.TensorType, new: relax.TensorType, past: Dim, axis: int) -> relax.Function:
+    """A sub-function for `LowerToKernels`. Relax has no in-place operator, so without a kernel it fails."""
+    params = [relax.Var("cache", cache), relax.Var("new", new), relax.Var("past", relax.ShapeType([past]))]
+    builder = relax.BlockBuilder()
+    with builder.function("append", params, {FUSION: "append", "axis": axis}, private=True):
+        with builder.dataflow():
+            result = builder.emit_output(relax.call_pure_packed("relaxkit.append", *params, ty_args=cache))
+        builder.emit_func_output(result)
+    return relax.utils.copy_with_new_vars(builder.get()["append"])
 
 
 def _unwrapped(node: Node) -> Node:

@@ -8,9 +8,8 @@ import math
 from typing import Any
 
 from tvm import tirx
-from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, fold_lanes, load, prefetch, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.rows import reduce_row
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, most, product, same, unravel
@@ -22,7 +21,7 @@ from relaxkit.tir_kernels.view import View
 _MOST_HEADS_PER_TASK = 8
 # A chunk's values, 32 KiB for heads of 64, are fetched while its keys are read.
 _KEYS_PER_CHUNK = 128
-_FLOATS_PER_LINE = 16
+_FLOATS_PER_LINE = CACHE_LINE // 4
 _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
 
@@ -66,7 +65,7 @@ def _repeats(view: View) -> int:
 
 def _prefetch(buffer: Buffer, start: Dim, count: int) -> None:
     for line in range(0, count, _FLOATS_PER_LINE):
-        T.evaluate(T.call_llvm_intrin("void", "llvm.prefetch", address(buffer, start + line), 0, 2, 1))
+        prefetch(address(buffer, start + line))
 
 
 class _Partials:
