@@ -21,6 +21,8 @@ from relaxkit.tir_kernels.view import View
 _MOST_HEADS_PER_TASK = 8
 # A chunk's values, 32 KiB for heads of 64, are fetched while its keys are read.
 _KEYS_PER_CHUNK = 128
+# For a thread's first chunk, whose keys no earlier task has fetched.
+_KEYS_AHEAD = 12
 _FLOATS_PER_LINE = CACHE_LINE // 4
 _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
@@ -115,6 +117,7 @@ class _Chunk:
         starts = [define("start", spec.q.offset(self.matrix + h, self.query, 0)) for h in range(self.heads)]
         with serial(self.count) as key:
             _prefetch(v, self.v_start + key * spec.v.stride(-2), spec.v.shape[-1])
+            _prefetch(k, self.k_start + (key + _KEYS_AHEAD) * spec.k.stride(-2), spec.k.shape[-1])
             dots = [Variable("dot", splat(_ZERO, lanes)) for _ in starts]
             with serial(spec.k.shape[-1] // lanes) as i:
                 part = load(k, self.k_start + key * spec.k.stride(-2) + i * lanes, lanes)
