@@ -40,9 +40,9 @@ class _Prepared(base.BackendRep):
 
 def supports_device(device: str) -> bool:
     if device == "CUDA":
-        import tvm
+        from relaxkit.runtime import cuda
 
-        return bool(tvm.cuda().exist)
+        return cuda.obstacle() is None
     return device == "CPU"
 
 

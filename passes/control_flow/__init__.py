@@ -7,6 +7,7 @@ from relaxkit.passes.control_flow.assertions import LowerAssertions
 from relaxkit.passes.control_flow.branches import OutlineBranches
 from relaxkit.passes.control_flow.depth import LimitCallDepth
 from relaxkit.passes.control_flow.recursion import FlattenTailCalls
+from relaxkit.passes.control_flow.user_kernels import IsolateUserKernels
 
 
 def NormalizeControlFlow() -> tvm.transform.Pass:
@@ -17,6 +18,9 @@ def NormalizeControlFlow() -> tvm.transform.Pass:
         OutlineBranches(),
         LimitCallDepth(),
         relax.transform.ConvertToDataflow(1),
+        # FuseOps fails on an unused binding inside a branch.
+        relax.transform.DeadCodeElimination(),
         LowerAssertions(),
+        IsolateUserKernels(),
     ]
     return tvm.transform.Sequential(steps, name="NormalizeControlFlow")

@@ -39,7 +39,9 @@ def _with_tails(body: relax.SeqExpr, change: Callable[[relax.Expr], relax.Expr])
     return relax.SeqExpr([kind(bindings) for kind, bindings in blocks], tail)
 
 
-def _as_step(name: tvm.ir.GlobalVar, function: relax.Function) -> relax.Function | None:
+def _as_step(
+    builder: relax.BlockBuilder, name: tvm.ir.GlobalVar, function: relax.Function
+) -> relax.Function | None:
     """One round of the function, giving (whether to go on, the result or the next arguments)."""
     loops = False
 
@@ -47,10 +49,17 @@ def _as_step(name: tvm.ir.GlobalVar, function: relax.Function) -> relax.Function
         nonlocal loops
         again = isinstance(tail, relax.Call) and tail.op.same_as(name)
         loops |= again
-        return relax.Tuple([relax.prim_value(again), relax.Tuple(tail.args) if again else tail])
+        return _round_maker(builder, again)(relax.Tuple(tail.args) if again else tail)
 
     body = _with_tails(function.body, change)
     return _like(function, function.params, body, _round_type()) if loops else None
+
+
+def _round_maker(builder: relax.BlockBuilder, again: bool) -> tvm.ir.GlobalVar:
+    """A function gives every branch one type. TVM would cast the tuples, and then fail on shapes in them."""
+    payload = relax.Var("payload", _ANY)
+    function = relax.Function([payload], relax.Tuple([relax.prim_value(again), payload]), _round_type())
+    return builder.add_func(builder.normalize(function), "go_on" if again else "finish")
 
 
 def _round_type() -> relax.Type:
@@ -119,7 +128,7 @@ class FlattenTailCalls:
             if (
                 isinstance(function, relax.Function)
                 and has_branch(function)
-                and (step := _as_step(name, function)) is not None
+                and (step := _as_step(builder, name, function)) is not None
             ):
                 _flatten(builder, name, function, step)
         return builder.get()

@@ -19,10 +19,12 @@ def result_shape(module):
 def test_shape_arithmetic_leaves_no_trace():
     proto = model("""(float[B,S,8] x) => (float[] y) {
         shape = Shape(x)  lead = Slice(shape, zero, two)  target = Concat<axis=0>(lead, rest)
-        heads = Reshape(x, target)  again = Shape(heads)  real = Cast<to=1>(again)  scaled = Mul(real, factors)
+        heads = Reshape(x, target)  again = Shape(heads)  real = Cast<to=1>(again)
+        scaled = Mul(real, factors)
         floor = Floor(scaled)  whole = Cast<to=7>(floor)  free = Equal(whole, minus)
         final = Where(free, two, whole)  y = Expand(one, final) }""",
-        zero=[0], two=[2], minus=[-1], rest=[-1, 4], factors=[1.0, 2, 1, 1], one=1.0)  # fmt: skip
+        zero=[0], two=[2], minus=[-1], rest=[-1, 4],
+        factors=[1.0, 2, 1, 1], one=1.0)  # fmt: skip
     module = relaxkit.from_onnx(proto)
     assert operators(module["main"]) == ["broadcast_to"]
     assert result_shape(module) == ["B", "S * (2)", "(2)", "(4)"]

@@ -148,6 +148,9 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
         for bound in (min, max)
     ]
     low, high = bounds
+    if x.is_float:
+        largest = np.finfo("float16" if x.declared == "float16" else x.dtype).max
+        low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
     if x.is_float and x.small is None and low and high and low.is_constant and high.is_constant:
         numbers = [float(bound.constant("the bound")) for bound in (low, high)]
         if numbers[0] <= numbers[1]:
