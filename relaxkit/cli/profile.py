@@ -4,6 +4,7 @@ Inputs are made up from --dim unless files are given. Sizes that are left out ar
 """
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 from relaxkit.cli import _common
@@ -20,12 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", metavar="FILE", help="also write one run as a Chrome trace")
 
 
-def run(args: argparse.Namespace) -> None:
-    def inputs(model: Any) -> Any:
-        return _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
-
+def input_maker(args: argparse.Namespace) -> Callable[[Any], Any]:
+    """A function from the compiled model to its inputs."""
     if args.dim and (args.inputs or args.input):
         raise RelaxkitError("give input files or --dim, not both")
+    return lambda model: (
+        _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    inputs = input_maker(args)
     _common.refuse_to_overwrite(args.trace or "-", args.model)
     with _common.progress("profiling"):
         from relaxkit.debug import profile

@@ -4,6 +4,10 @@ from relaxkit.tvm_import import import_tvm
 
 import_tvm()
 
+from relaxkit.debug.changes import ShowChanges
+from relaxkit.debug.checking import check_calls, check_kernel
+from relaxkit.debug.explaining import explain
 from relaxkit.debug.profiling import profile
+from relaxkit.debug.verifying import verify
 
-__all__ = ["profile"]
+__all__ = ["ShowChanges", "check_calls", "check_kernel", "explain", "profile", "verify"]

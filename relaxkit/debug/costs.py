@@ -108,6 +108,11 @@ def operations(value: Expr, mod: tvm.IRModule, active: tuple[Any, ...] = ()) -> 
     return 0
 
 
+def computes(value: Expr) -> bool:
+    """Whether it is an operator that does more than pick and arrange elements."""
+    return ir.operator(value) not in ("", *VIEWS, "permute_dims", "strided_slice", "broadcast_to", "split")
+
+
 def is_view(value: Expr) -> bool:
     """Whether a binding only names memory that already exists."""
     return ir.operator(value) in VIEWS or not isinstance(value, relax.Call | relax.If)

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from relaxkit.debug import formulas
+from relaxkit.passes.rule import FUSION
 from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, product
 
 Expr = Any
@@ -19,6 +20,10 @@ def functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
     """The Relax functions by name, `main` first."""
     found = {var.name_hint: func for var, func in mod.functions_items() if isinstance(func, relax.Function)}
     return dict(sorted(found.items(), key=lambda item: (item[0] != "main", item[0])))
+
+
+def is_fusion(func: relax.Function) -> bool:
+    return FUSION in func.attrs
 
 
 def blocks(expr: Expr) -> Iterator[relax.BindingBlock]:

@@ -3,19 +3,18 @@
 import collections
 import dataclasses
 import json
+import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from relaxkit.debug import formulas, ir
-from relaxkit.debug.sources import origin_of
-from relaxkit.debug.text import table
+from relaxkit.debug.sources import Inputs, compile_and_run, origin_of
+from relaxkit.debug.text import table, write_text
 from relaxkit.debug.timeline import CallSite, Event, Timeline
 from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import compiling
 from relaxkit.runtime.model import Model
 from relaxkit.runtime.options import Options
 from relaxkit.runtime.threads import check_threads, default_threads
@@ -106,10 +105,7 @@ class Profile:
             }
             for event in self._events
         ]
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": trace}))
-        except OSError as error:
-            raise RelaxkitError(f"cannot write {path}: {error.strerror}") from error
+        write_text(path, json.dumps({"traceEvents": trace}))
 
 
 def _describe(site: CallSite, sizes: tuple[int, ...], calls: int) -> KernelTime:
@@ -165,7 +161,7 @@ def _measure(run: Callable[[], Any], timeline: Timeline, seconds: float) -> list
 
 def profile(
     source: Any,
-    inputs: Mapping[str, Any] | Callable[[Model], Mapping[str, Any]],
+    inputs: Inputs,
     target: Any = None,
     precision: str = "float32",
     threads: int | None = None,
@@ -179,11 +175,11 @@ def profile(
     `source` and the options are those of `relaxkit.compile`; a `Model` or a saved one also serves.
     `inputs` are those of `Model.run`, or a function that makes them for the compiled model.
     """
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise RelaxkitError(f"seconds must be a number above zero, not {seconds!r}")
     threads = check_threads(threads) or (source.threads if isinstance(source, Model) else default_threads())
     origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
     timeline = Timeline()
     with timeline.context():
-        model = Model(compiling.obtain(origin, options, threads, False), options, threads, False)
-        given = inputs(model) if callable(inputs) else inputs
-        model.run(given)  # Some models are compiled only now.
-    return _summarize(_measure(lambda: model.run(given), timeline, seconds), threads)
+        run, _ = compile_and_run(origin, options, threads, inputs)
+    return _summarize(_measure(run, timeline, seconds), threads)

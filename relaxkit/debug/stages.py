@@ -1,6 +1,5 @@
 """A module at the points of relaxkit's pipeline that reports describe."""
 
-import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,13 @@ from tvm.ir.transform import PassContext
 
 from relaxkit.debug import costs, ir
 from relaxkit.tir_kernels.dims import Dim
+
+
+def context_with(instrument: Any) -> PassContext:
+    """The current PassContext with one more instrument."""
+    now = PassContext.current()
+    instruments = [*now.instruments, instrument]
+    return PassContext(now.opt_level, now.required_pass, now.disabled_pass, instruments, dict(now.config))
 
 
 class Stages:
@@ -26,9 +32,7 @@ class Stages:
 
     def context(self, before_pass: Callable[[tvm.IRModule, str], None] | None = None) -> PassContext:
         """The current PassContext, with an instrument that fills in the stages."""
-        now = PassContext.current()
-        instruments = [*now.instruments, _Watcher(self, before_pass)]
-        return PassContext(now.opt_level, now.required_pass, now.disabled_pass, instruments, dict(now.config))
+        return context_with(_Watcher(self, before_pass))
 
     def origin(self, value: ir.Expr) -> relax.Call | None:
         """The call in `fused` that a hand-written kernel stands for, or one just like it."""
@@ -43,14 +47,16 @@ class Stages:
             }
         return self._origins.get(_signature(value)) if ir.kernel_of(value) else None
 
+    def body(self, value: ir.Expr) -> list[relax.Binding]:
+        """What is inside the sub-function that a call in `fused` calls."""
+        callee = getattr(value, "op", None)
+        blocks = ir.blocks(self.fused[callee]) if isinstance(callee, tvm.ir.GlobalVar) else ()
+        return [binding for block in blocks for binding in block.bindings]
+
     def operations(self, value: ir.Expr) -> Dim:
         """Of a binding in `final`."""
         origin = self.origin(value)
         return costs.operations(value, self.final) if origin is None else costs.operations(origin, self.fused)
-
-    def kernel_calls(self) -> collections.Counter[str]:
-        calls = (ir.kernel_of(binding.value) for binding in ir.bindings(self.final))
-        return collections.Counter(kernel.name_hint for kernel in calls if kernel)
 
 
 def _signature(call: relax.Call) -> Any:

@@ -1,6 +1,10 @@
 """Tables and quantities for reports."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
+
+from relaxkit.errors import RelaxkitError
 
 
 def printable(text: object) -> str:
@@ -16,3 +20,22 @@ def table(rows: Sequence[Sequence[object]], align: str, indent: str = "") -> str
         (indent + "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True))).rstrip()
         for row in cells
     )
+
+
+def quantity(value: int | str, unit: str) -> str:
+    """A number with a decimal prefix; a formula as it is."""
+    if isinstance(value, str):
+        return value
+    scaled = float(value)
+    for prefix in ("", "k", "M", "G", "T"):
+        if scaled < 999.5 or prefix == "T":
+            break
+        scaled /= 1000
+    return f"{scaled:.3g} {prefix}{unit}".strip()
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    try:
+        Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise RelaxkitError(f"cannot write {path}: {error.strerror}") from error
