@@ -23,7 +23,12 @@ _CAPACITY_STEP = tensors.ALIGNMENT
 # Room for this many new tokens is made at first; after that the cache doubles when it is full.
 _FIRST_ROOM = 256
 
+# Scales that a quantized model takes from a whole tensor let later tokens change earlier ones by less.
+_LEAK = 0.1
+
+# What is known of the models seen so far.
 _refused: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_looks_ahead: "weakref.WeakKeyDictionary[Model, bool]" = weakref.WeakKeyDictionary()
 
 
 class Decoder:
@@ -42,11 +47,11 @@ class Decoder:
                 f"cannot generate with this model: it takes exactly {fixed} tokens; "
                 "export it with a symbolic length"
             )
-        self._one_at_a_time = fixed == 1
+        self.one_at_a_time = fixed == 1
 
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Add tokens to the sequence, and return the logits of the one that follows."""
-        for piece in ([token] for token in tokens) if self._one_at_a_time else [tokens]:
+        for piece in ([token] for token in tokens) if self.one_at_a_time else [tokens]:
             logits = self._run(piece)
             self.tokens += piece
         return logits
@@ -87,6 +92,16 @@ class InPlaceDecoder(Decoder):
         arguments = np.array([tokens], self._token_type), np.array([past]), self._cache
         return self._program.run(dict(zip(self._names, arguments, strict=True)))[0].reshape(-1)
 
+    def looks_ahead(self) -> bool:
+        """Whether a token's keys depend on the next token, as where an export has lost its causal mask."""
+        if self.one_at_a_time or self.interface.having("has_past"):
+            return False
+        firsts = []
+        for following in (0, 1):
+            self._run([1, following])
+            firsts.append([part.copy() for part in self._parts(1)])
+        return any(abs(a - b).max() > _LEAK * abs(a).max() for a, b in zip(*firsts, strict=True))
+
     def _grow(self, wanted: int) -> None:
         capacity, width = math.ceil(wanted / _CAPACITY_STEP) * _CAPACITY_STEP, self._bytes.shape[1]
         filled = self._parts(len(self.tokens))
@@ -117,11 +132,21 @@ def open_decoder(model: Model) -> Decoder:
     plain = Decoder(model, interface)
     if interface.presents and model not in _refused:
         try:
-            return InPlaceDecoder(model, interface, _in_place_program(model, interface))
+            return _open_in_place(model, interface)
         except RelaxkitError as error:
             _refused.add(model)
             _log.warning("the KV cache is copied for each token, which is slower: %s", error)
     return plain
+
+
+def _open_in_place(model: Model, interface: Interface) -> InPlaceDecoder:
+    decoder = InPlaceDecoder(model, interface, _in_place_program(model, interface))
+    if model not in _looks_ahead:
+        _looks_ahead[model] = decoder.looks_ahead()
+        if _looks_ahead[model]:
+            _log.warning("the model has no causal mask, so a prompt is read one token at a time")
+    decoder.one_at_a_time |= _looks_ahead[model]
+    return decoder
 
 
 def _in_place_program(model: Model, interface: Interface) -> Program:

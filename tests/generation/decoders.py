@@ -158,11 +158,14 @@ def microsoft(groups=2, positions=40, dtype="float32"):
     return _finish(b, linear(y, VOCABULARY), presents, groups)
 
 
-def summing(*, window=0, shift=0, positions=40, length="new", past=True, merged=False, dtype="float32"):
+def summing(
+    *, window=0, shift=0, positions=40, length="new", past=True, merged=False, mix=None, dtype="float32"
+):
     """No attention, so it compiles quickly: the logits follow from the sum of all embeddings so far.
 
     Its one past is (batch, features, length). `window` keeps only that many in the present, `shift` is
     added to the positions, and `merged` puts it behind an `If` whose cached branch takes only one token.
+    `mix(b, x)` changes the embeddings.
     """
     b = Builder(dtype)
     ids = b.input("input_ids" if past else "x", ["batch", length], "int64")
@@ -173,6 +176,7 @@ def summing(*, window=0, shift=0, positions=40, length="new", past=True, merged=
         start = b.size(old, 2) if old else 0
         at = b.Range(start, b.Add(start, b.size(ids, 1)), 1)
         x = b.Gather(words, ids)
+        x = mix(b, x) if mix else x
         x = x if window else b.Add(x, b.Gather(places, b.Add(at, shift) if shift else at))
         x = b.Transpose(x, perm=[0, 2, 1])
         present = b.Concat(old, x, axis=2) if old else x

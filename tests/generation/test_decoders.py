@@ -6,6 +6,7 @@ import pytest
 import relaxkit
 from relaxkit.generation import generate
 from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
+from relaxkit.runtime import tensors
 from tests.generation import decoders
 from tests.generation.decoders import Reference
 
@@ -56,6 +57,14 @@ def test_an_export_for_one_token_takes_the_prompt_in_steps(summing):
     assert list(generate(model, PROMPT, 12)) == summing[1].greedy(PROMPT, 12)
 
 
+def test_an_export_without_a_causal_mask_takes_the_prompt_in_steps(summing, caplog):
+    # One token at a time, this changes nothing.
+    blurred = decoders.summing(mix=lambda b, x: b.Mul(b.Add(x, b.ReduceMean(x, [1])), 0.5))
+    assert list(generate(relaxkit.compile(blurred), PROMPT, 12)) == summing[1].greedy(PROMPT, 12)
+    assert "no causal mask" in caplog.text
+    assert not open_decoder(summing[0]).one_at_a_time
+
+
 def test_a_sliding_window_is_fed_back_and_says_so(caplog):
     proto = decoders.summing(window=4)
     model = relaxkit.compile(proto)
@@ -86,11 +95,9 @@ def test_the_cache_stays_where_it_is_between_tokens(summing):
     np.testing.assert_array_equal(decoder._parts(len(PROMPT))[0], before)
 
 
-def test_the_program_refuses_to_write_past_its_cache():
-    decoder = open_decoder(relaxkit.compile(decoders.summing(positions=1000)))
-    decoder.step([1])
-    before = decoder._bytes.copy()
-    arguments = np.array([[1, 2]]), np.array([len(before) - 1]), decoder._cache
-    with pytest.raises(relaxkit.RelaxkitError, match="needs"):
+def test_the_program_refuses_to_write_past_its_cache(summing):
+    decoder, memory = open_decoder(summing[0]), tensors.aligned_copy(bytes(32 * 32)).reshape(32, 32)
+    arguments = np.array([[1, 2]]), np.array([15]), tensors.borrow(memory[:16])
+    with pytest.raises(relaxkit.RelaxkitError, match="capacity"):
         decoder._program.run(dict(zip(decoder._names, arguments, strict=True)))
-    np.testing.assert_array_equal(decoder._bytes, before)
+    assert not memory.any()

@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from relaxkit import RelaxkitError
-from relaxkit.generation import generate
+from relaxkit import RelaxkitError, generate
 from relaxkit.generation.decoders import InPlaceDecoder
 from relaxkit.generation.interface import Interface
 from relaxkit.runtime.signature import TensorSpec
