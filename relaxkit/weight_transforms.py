@@ -66,12 +66,12 @@ def pack_depthwise(weights: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(weights.reshape(len(weights), -1).T)
 
 
-def pack_winograd(weights: np.ndarray, matrix: list[list[float]], width: int) -> np.ndarray:
-    """(O, I, 3, 3) to panels of (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
+def winograd_points(weights: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
+    """(O, I, 3, 3) to (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
     taps = np.ascontiguousarray(weights.transpose(2, 3, 1, 0), np.float64)
     halves: list[Any] = [sum(c * tap for c, tap in zip(row, taps, strict=True)) for row in matrix]
     points = (sum(c * tap for c, tap in zip(row, half, strict=True)) for half in halves for row in matrix)
-    return np.stack([pack_panels(np.asarray(point, weights.dtype), width) for point in points])
+    return np.stack([np.asarray(point, weights.dtype) for point in points])
 
 
 def flip(array: np.ndarray, axis: int) -> np.ndarray:

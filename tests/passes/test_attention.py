@@ -4,7 +4,19 @@ from tvm import relax
 
 import relaxkit
 from relaxkit import passes
-from tests.support import TARGETS, apply, check_onnx, check_relax, onnx_model, operators, rand, relax_module
+from relaxkit.tir_kernels.cpu.machine import Machine
+from tests.support import (
+    HOST,
+    TARGETS,
+    apply,
+    check_onnx,
+    check_relax,
+    onnx_model,
+    operators,
+    oracle,
+    rand,
+    relax_module,
+)
 
 LOWEST = np.finfo(np.float32).min
 # Heads split from and merged into (batch, length, 3 × 16); MASK turns the scores z into a.
@@ -108,3 +120,11 @@ def test_heads_of_unknown_width_fall_back_to_products():
     mod = relax_module(lambda _, q, k: op.matmul(op.nn.softmax(op.matmul(q, k)), q), q=(5, "d"), k=("d", 5))
     built = check_relax(mod, [rand(5, 6), rand(6, 5)])
     assert built.kernels == ["matmul", "softmax", "matmul"] and "fixed width" in built.reasons
+
+
+@pytest.mark.skipif("avx512bf16" not in Machine.of(HOST).features, reason="this CPU has no bfloat16 product")
+def test_bfloat16_products():
+    model = block("a = Add(z, m)", "float[Q,K] m")
+    feeds = [[*qkv(q, k), np.where(np.tri(q, k), 0, LOWEST).astype("f")] for q, k in LENGTHS]
+    built = check_onnx(model, *feeds, precision="bfloat16", tolerance=1e-2)
+    assert np.abs(built.run(*feeds[-1])[0] - oracle(model)(*feeds[-1])[0]).max() > 1e-4

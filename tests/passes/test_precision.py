@@ -136,3 +136,11 @@ def test_4_bit_weights_stay_packed(zero_points, target):
     model = onnx_model(text, w=bytes_of("uint8", 37, 3, 16), s=rand(37, 3), z=bytes_of("uint8", 37, 2))
     built = check_onnx(model, [rand(1, 80)], [rand(11, 80)], target=target)
     assert built.fused == ["fused_linear_4bit_relu"] and built.kernels == ["linear"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_winograd_in_bfloat16(target):
+    text = "(float[N,256,6,6] x) => (float[N,256,6,6] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    model = onnx_model(text, w=rand(256, 256, 3, 3))
+    built = check_onnx(model, [rand(2, 256, 6, 6)], precision="bfloat16", tolerance=1e-2, target=target)
+    assert "winograd" in built.kernels

@@ -112,7 +112,7 @@ define <16 x float> @relaxkit_dot_bf16(<16 x float> %c, <16 x i32> %a, <16 x i32
 class BFloat16(Arithmetic):
     """Pairs of bfloat16, summed in float32."""
 
-    word, element, per_step, speed = "int32", "uint16", 2, 2
+    word, element, per_step, speed = "int32", "uint16", 2, 1.8
 
     @property
     def name(self) -> str:
@@ -141,7 +141,9 @@ class BFloat16(Arithmetic):
         def bits(value: Expr) -> Expr:
             whole, one = tirx.reinterpret("uint32", value), tirx.const(1, "uint32")
             nearest = (whole + tirx.const(0x7FFF, "uint32") + ((whole >> 16) & one)) >> 16
-            return tirx.Select(tirx.isnan(value), tirx.const(0x7FC0, "uint32"), nearest)
+            # Not tirx.isnan, which TVM cannot vectorize.
+            is_nan = (whole & tirx.const(0x7FFFFFFF, "uint32")) > tirx.const(0x7F800000, "uint32")
+            return tirx.Select(is_nan, tirx.const(0x7FC0, "uint32"), nearest)
 
         return let(value, bits)
 

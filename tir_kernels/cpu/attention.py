@@ -9,11 +9,12 @@ import tvm
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
+from relaxkit.tir_kernels.cpu.attention_products import PairedProducts, Products, suits_bfloat16
 from relaxkit.tir_kernels.cpu.attention_rows import attend_by_rows, suits_rows
 from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import MOST_ROWS, RowSplit, Tile
+from relaxkit.tir_kernels.cpu.micro import RowSplit
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, least, product, unravel
 from relaxkit.tir_kernels.script import (
@@ -21,7 +22,6 @@ from relaxkit.tir_kernels.script import (
     Expr,
     Kernel,
     Variable,
-    address,
     define,
     either,
     scratch,
@@ -39,8 +39,8 @@ _KEYS_PER_BLOCK = 128
 _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
 
-def attention(machine: Machine, spec: Attention) -> tvm.IRModule:
-    """main(q, k, v, *operands, out)."""
+def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.IRModule:
+    """main(q, k, v, *operands, out). `bfloat16` allows the tiled products that precision."""
     *batch, queries, depth = spec.q.shape
     with Kernel() as kernel:
         q, k, v = (
@@ -61,7 +61,10 @@ def attention(machine: Machine, spec: Attention) -> tvm.IRModule:
             ):
                 head, sequence, block = unravel(task, extents)
                 matrix, first = define("matrix", sequence * heads + head), define("first", block * width)
-                _QueryBlock(machine, spec, operands, matrix, first).attend(q, k, v, out)
+                math = (
+                    BFloat16(machine) if bfloat16 and suits_bfloat16(machine, spec) else Arithmetic(machine)
+                )
+                _QueryBlock(math, spec, operands, matrix, first).attend(q, k, v, out)
     return kernel.module
 
 
@@ -69,22 +72,17 @@ class _QueryBlock:
     """One task. Its scratch buffers have one column for each query."""
 
     def __init__(
-        self, machine: Machine, spec: Attention, operands: list[Buffer], matrix: Dim, first: Dim
+        self, math: Arithmetic, spec: Attention, operands: list[Buffer], matrix: Dim, first: Dim
     ) -> None:
-        self.machine, self.spec, self.operands, self.matrix, self.first = (
-            machine,
-            spec,
-            operands,
-            matrix,
-            first,
-        )
+        self.spec, self.operands, self.matrix, self.first = spec, operands, matrix, first
+        self.machine = machine = math.machine
+        self.math = math
         self.lanes, self.width = machine.lanes, machine.widest_tile * machine.lanes
         self.count = define("count", least(self.width, spec.q.shape[-2] - first))
         self.vectors = define("vectors", ceil_div(self.count, self.lanes))
         self.scores = scratch("scores", _KEYS_PER_BLOCK * self.width)
         self.mixed = scratch("mixed", spec.v.shape[-1] * self.width)
         self.largest, self.total = scratch("largest", self.width), scratch("total", self.width)
-        self.offsets = scratch("offsets", MOST_ROWS, "int64")
         self.staged = [
             scratch("staged", self.width * (_KEYS_PER_BLOCK if view.varies_along(-1) else 1), view.dtype)
             if view.varies_along(-2)
@@ -100,6 +98,8 @@ class _QueryBlock:
         start = spec.q.offset(self.matrix, self.first, 0)
         copy_transposed(self.machine, q, start, spec.q.stride(-2), queries, 0, self.width, self.count, depth)
         self._stage(0, 1, along_keys=False)
+        kind = PairedProducts if isinstance(self.math, BFloat16) else Products
+        products = kind(self.math, spec, self.matrix, self.vectors, queries, _KEYS_PER_BLOCK)
 
         blocks = RowSplit(keys, _KEYS_PER_BLOCK)
         skipped, again = Variable("skipped", 0), Variable("again", 1)
@@ -113,15 +113,9 @@ class _QueryBlock:
                     with when(attempt == 0):
                         self._drop_hidden(key, count, skipped)
                 with when(count.get() > 0):
-                    start = spec.k.offset(self.matrix, key, 0)
-                    strides = spec.k.stride(-2), spec.k.stride(-1)
-                    self._multiply(address(k, start), count.get(), depth, strides, queries, self.scores, 0)
+                    products.score(k, key, count.get(), self.scores)
                     self._softmax(key, count.get())
-                    start = spec.v.offset(self.matrix, key, 0)
-                    strides = spec.v.stride(-1), spec.v.stride(-2)
-                    self._multiply(
-                        address(v, start), spec.v.shape[-1], count.get(), strides, self.scores, self.mixed, 1
-                    )
+                    products.mix(v, key, count.get(), self.scores, self.mixed)
             again.set(0)
             with (
                 when(skipped.get() != 0),
@@ -187,25 +181,6 @@ class _QueryBlock:
                     skipped.set(1)
                 else:
                     searching.set(0)
-
-    def _multiply(
-        self, a: Expr, rows: Dim, depth: Dim, strides: tuple[Dim, Dim], b: Buffer, c: Buffer, accumulate: int
-    ) -> None:
-        """c (+)= a @ b; the last queries of a sequence go one vector at a time."""
-        for wide in either(self.vectors == self.machine.widest_tile):
-            vectors = self.machine.widest_tile if wide else 1
-            tile = Tile(Arithmetic(self.machine), vectors)
-            split = RowSplit(rows, tile.rows)
-            with serial(1 if wide else self.vectors) as vector, serial(split.count) as t:
-                first, height = define("row", split.start(t)), split.height(t)
-                with serial(height) as i:
-                    store(self.offsets, i, (first + i) * strides[0])
-                right, sums = (
-                    address(b, vector * self.lanes),
-                    address(c, first * self.width + vector * self.lanes),
-                )
-                steps = {"a_step": strides[1], "b_step": self.width, "c_step": self.width}
-                tile.multiply(height, a, self.offsets, right, sums, depth, accumulate=accumulate, **steps)
 
     def _softmax(self, key: Dim, count: Dim) -> None:
         """Turn a block's products into weights, and rescale what earlier blocks have added."""

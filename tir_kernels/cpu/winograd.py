@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
 from relaxkit.tir_kernels.cpu.loops import elements, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
@@ -36,29 +36,33 @@ from relaxkit.tir_kernels.specs import Window
 # Where the polynomials are evaluated, besides infinity. These round less than the usual 0, ±1, ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # In units of one multiply-add: transforming one value, and reading one weight from main memory.
-_TRANSFORM_COST, _WEIGHT_COST = 40, 10
+_TRANSFORM_COST, _WEIGHT_COST = 28, 10
 
 
-def patch_size(machine: Machine, window: Window, direct_speed: float = 1) -> int | None:
-    """The side of the output patch that is fastest for one image, or None if the direct form is.
+def fastest_form(math: Arithmetic, window: Window) -> tuple[Arithmetic, int] | None:
+    """The arithmetic and patch side that are fastest for one image, or None if the direct form in `math` is.
 
-    `direct_speed` is how much faster than in float32 the direct form would multiply.
+    4×4 patches magnify rounding too much for any arithmetic but float32; 2×2 also suit bfloat16.
     """
-    inputs, outputs = window.channels, window.out_channels
+    inputs, outputs, exact = window.channels, window.out_channels, Arithmetic(math.machine)
     plain = window.kernel == (3, 3) and window.strides == window.dilation == (1, 1) and window.groups == 1
-    if not plain or inputs % machine.lanes or outputs % machine.lanes:
+    if not plain or inputs % math.lanes or outputs % math.lanes:
         return None
     # Networks halve the image as they double the channels; this guesses a symbolic size by that habit.
     size = window.out_size if is_static(*window.out_size) else (max(4096 // inputs, 8),) * 2
 
-    def cost(side: int | None) -> float:
-        if side is None:
-            return 9 * inputs * outputs * max(product(size), _WEIGHT_COST) / direct_speed
-        patches = ceil_div(size[0], side) * ceil_div(size[1], side)
-        products = inputs * outputs * max(patches, _WEIGHT_COST)
-        return (side + 2) ** 2 * (products + patches * (inputs + outputs) * _TRANSFORM_COST)
+    def product_cost(math: Arithmetic, rows: int) -> float:
+        return inputs * outputs * max(rows, _WEIGHT_COST) / (math.speed if math.is_native else 1)
 
-    return min((None, 2, 4), key=cost)
+    def cost(form: tuple[Arithmetic, int] | None) -> float:
+        if form is None:
+            return 9 * product_cost(math, product(size))
+        patches = ceil_div(size[0], form[1]) * ceil_div(size[1], form[1])
+        return (form[1] + 2) ** 2 * (
+            product_cost(form[0], patches) + patches * (inputs + outputs) * _TRANSFORM_COST
+        )
+
+    return min([None, (math if isinstance(math, BFloat16) else exact, 2), (exact, 4)], key=cost)
 
 
 @functools.cache
@@ -73,22 +77,21 @@ def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.round(image / scales, 12), evaluation(3) * scales, evaluation(side).T
 
 
-def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
+def winograd(math: Arithmetic, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
     """main(x, packed weights, *operands, out)."""
     inputs, outputs, points = window.channels, window.out_channels, (side + 2) ** 2
-    tile = Tile.fitting(Arithmetic(machine), outputs)
+    machine, tile, words = math.machine, Tile.fitting(math, outputs), math.left_words(inputs)
     panels = ceil_div(outputs, tile.width)
     grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
     patches = product(grid)
     with Kernel() as kernel:
         image = kernel.input("x", window.in_shape)
-        weights = kernel.input("weights", (points, panels, inputs, tile.width))
+        weights = kernel.input("weights", (points, panels, words, tile.width), math.word)
         operands = kernel.operands(epilogue.operands)
         writer = Writer(epilogue, operands, kernel.output("out", window.out_shape), outputs, machine.lanes)
-        spread, products = (
-            scratch(name, patches * points * n + 1) for name, n in (("spread", inputs), ("products", outputs))
-        )
-        _transform_image(machine, window, side, grid, image, spread)
+        spread = math.staging_buffer(patches * points * words)
+        products = scratch("products", patches * points * outputs + 1)
+        _transform_image(math, window, side, grid, image, spread)
         multiply(
             tile,
             batches=points,
@@ -96,9 +99,9 @@ def winograd(machine: Machine, window: Window, side: int, epilogue: Epilogue) ->
             columns=outputs,
             depth=Depth.contiguous(inputs, tile),
             left=spread,
-            row_offset=lambda point, patch: (patch * points + point) * inputs,
+            row_offset=lambda point, patch: (patch * points + point) * words,
             right=weights,
-            batch_offset=lambda point: point * (panels * inputs * tile.width),
+            batch_offset=lambda point: point * (panels * words * tile.width),
             writer=Writer(NO_EPILOGUE, [], products, outputs, machine.lanes),
             place=lambda point, patch: (patch * points + point, 0),
         )
@@ -118,10 +121,16 @@ def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Exp
         write(index, total)
 
 
+def _stage(math: Arithmetic, out: Buffer, start: Dim, value: Expr) -> None:
+    vector = Variable("point", value)
+    for lane in elements(math.lanes, math.lanes):
+        store(out, start + lane, math.convert(vector.lane(lane)))
+
+
 def _transform_image(
-    machine: Machine, window: Window, side: int, grid: list[Dim], image: Buffer, out: Buffer
+    math: Arithmetic, window: Window, side: int, grid: list[Dim], image: Buffer, out: Buffer
 ) -> None:
-    matrix, size, lanes, channels = transforms(side)[0], side + 2, machine.lanes, window.channels
+    matrix, size, lanes, channels = transforms(side)[0], side + 2, math.lanes, window.channels
     height, width = window.size
     for patch in tasks(product(grid), product([*grid, size * size * channels])):
         n, y, x = unravel(patch, grid)
@@ -151,7 +160,7 @@ def _transform_image(
                 _apply(
                     matrix,
                     [load(half, (row * size + column) * lanes, lanes) for row in range(size)],
-                    lambda row, value: store(out, span(start + row * size * channels, lanes), value),  # noqa: B023
+                    lambda row, value: _stage(math, out, start + row * size * channels, value),  # noqa: B023
                 )
 
 

@@ -18,7 +18,8 @@ def lower_attention(site: Site) -> Expr:
     assert found is not None
     widths = found.spec.q.shape[-1], found.spec.v.shape[-1]
     require(is_static(*widths) and all(widths), "the kernel needs heads of a fixed width")
-    return site.call(attention, Machine.of(site.target), found.spec, args=found.args)
+    bfloat16 = site.precision == "bfloat16"
+    return site.call(attention, Machine.of(site.target), found.spec, bfloat16, args=found.args)
 
 
 @register_kernel("rope")

@@ -13,7 +13,7 @@ from relaxkit.tir_kernels.cpu.conv import conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.winograd import patch_size, transforms, winograd
+from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
 from relaxkit.weights import derive
 
 
@@ -35,11 +35,12 @@ def lower_conv(site: Site) -> Expr:
         machine = dataclasses.replace(machine, lanes=8)
         exact = math = Arithmetic(machine)
     math, merged = math if supports(math, window) else exact, merged_groups(machine, window)
-    # Winograd stays in float32, where its rounding is small, and can still beat a lower precision.
-    if side := patch_size(machine, window, math.speed if math.is_native else 1):
-        matrix, width = transforms(side)[1].tolist(), Tile.fitting(exact, window.out_channels).width
-        packed = derive(weight_transforms.pack_winograd, weights.expr, matrix=matrix, width=width)
-        return site.call(winograd, machine, window, side, tail.epilogue, args=[x, packed, *tail.operands])
+    if form := fastest_form(math, window):
+        math, side = form
+        points = derive(weight_transforms.winograd_points, weights.expr, matrix=transforms(side)[1].tolist())
+        width = Tile.fitting(math, window.out_channels).width
+        packed = derive(weight_transforms.pack_panels, as_words(math, points), width=width)
+        return site.call(winograd, math, window, side, tail.epilogue, args=[x, packed, *tail.operands])
     taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
     width = Tile.fitting(math, window.out_channels // merged).width
     packed = derive(weight_transforms.pack_taps, as_words(math, taps), width=width)
