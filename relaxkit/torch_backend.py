@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="relaxkit")`, for inference on the CPU."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,7 @@ import relaxkit
 from relaxkit.errors import RelaxkitError
 
 _PROGRAMS_KEPT = 16
+_log = logging.getLogger("relaxkit")
 
 
 class _Call(torch.nn.Module):
@@ -48,6 +50,10 @@ class _Graph:
     _boxed_call = True
 
     def __init__(self, graph: Any, options: Mapping[str, Any]) -> None:
+        # A view needs the strides that it was traced with, and decomposing attention changes them.
+        for view in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+            view.target = torch.ops.aten.reshape.default
+        graph.recompile()
         self._graph, self._options = graph, dict(options)
         self._freeze = self._options.pop("freeze", False)
         self._models: dict[Any, tuple[relaxkit.Model, list[Any]]] = {}
@@ -62,6 +68,7 @@ class _Graph:
             if isinstance(size, torch.SymInt)
         ]
         self._symbolic_axes, owners = {axis for _, axis in symbolic}, dict(symbolic)
+        self._fixed_axes: list[tuple[int, int]] = []
         numbers = [place for place in range(len(traced)) if place not in self._tensors]
         self._sizes = {p: owners[str(traced[p])] for p in numbers if str(traced[p]) in owners}
         self._constants = [place for place in numbers if place not in self._sizes]
@@ -75,18 +82,33 @@ class _Graph:
         program = torch.export.export(call, examples, dynamic_shapes=(axes,) if fed else None)
         return relaxkit.compile(program, **self._options)
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
-        fed = [place for place in self._tensors if not (self._freeze and _is_weight(arguments[place]))]
+    def _model(self, arguments: Sequence[Any], fed: list[int]) -> relaxkit.Model:
         frozen = [arguments[place] for place in self._tensors if place not in fed] if self._freeze else []
-        key = (*(arguments[p] for p in self._constants), *((id(t), t.data_ptr(), t._version) for t in frozen))
+        key = (
+            tuple(arguments[place] for place in self._constants),
+            tuple((id(tensor), tensor.data_ptr(), tensor._version) for tensor in frozen),
+            tuple(arguments[owner].shape[axis] for owner, axis in self._fixed_axes),
+        )
         if (entry := self._models.get(key)) is None:
-            # torch.export fails under the dispatch modes that this thread is in. The entry holds the
-            # frozen tensors, so that no other can take their ids.
-            with ThreadPoolExecutor(1) as fresh:
-                entry = self._models[key] = fresh.submit(self._compile, arguments, fed).result(), frozen
+            try:
+                with ThreadPoolExecutor(1) as fresh:  # torch.export fails under this thread's dispatch modes.
+                    model = fresh.submit(self._compile, arguments, fed).result()
+            except RelaxkitError as error:
+                if not self._symbolic_axes:
+                    raise
+                # TVM's frontend cannot relate some symbolic sizes, such as a slice's to its table's.
+                _log.warning("compiling for each shape that comes, since %s", error)
+                self._fixed_axes, self._symbolic_axes = sorted(self._symbolic_axes), set()
+                return self._model(arguments, fed)
+            # The entry holds the frozen tensors, so that no other can take their ids.
+            entry = self._models[key] = model, frozen
             if len(self._models) > _PROGRAMS_KEPT:
                 del self._models[next(iter(self._models))]
-        model = entry[0]
+        return entry[0]
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        fed = [place for place in self._tensors if not (self._freeze and _is_weight(arguments[place]))]
+        model = self._model(arguments, fed)
         outputs = iter(
             model.run({spec.name: arguments[p] for spec, p in zip(model.inputs, fed, strict=True)})
         )

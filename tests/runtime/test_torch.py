@@ -104,6 +104,26 @@ def test_torch_compile_keeps_mutation_views_and_numbers(torch):
         assert view.data_ptr() == ours.data_ptr() and number == expected[2]
 
 
+def test_torch_compile_through_attention(torch):
+    def attend(x):
+        heads = x.view(2, -1, 2, 8).transpose(1, 2)
+        merged = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2)
+        return merged.reshape(-1, 16) + 1
+
+    fast = torch.compile(attend, backend="relaxkit")
+    for length in (5, 9):
+        x = torch.randn(2, length, 16)
+        assert_close(fast(x), attend(x))
+
+
+def test_torch_compile_with_a_slice_of_a_position_table(torch):
+    table = torch.randn(20, 4)
+    fast = torch.compile(lambda x: x + table[: len(x)], backend="relaxkit")
+    for length in (5, 9, 7):
+        x = torch.randn(length, 4)
+        assert_close(fast(x), x + table[:length])
+
+
 def test_a_backward_pass_is_refused_not_skipped(torch):
     net, x = mlp(torch), torch.randn(3, 48)
     output = torch.compile(net, backend="relaxkit")(x)
