@@ -5,7 +5,7 @@ Shared memory holds both sides depth-major, so that a thread reads four rows or 
 
 from dataclasses import dataclass
 
-from relaxkit.tir_kernels.cuda.operands import Operand
+from relaxkit.tir_kernels.cuda.operands import Matrices, Operand
 from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
 from relaxkit.tir_kernels.cuda.threads import (
     QUAD,
@@ -39,7 +39,9 @@ class FloatTile:
     quads: tuple[int, int]
 
     def multiply(self, p: Problem) -> None:
-        with launch(p.blocks(self.rows, self.columns), _THREADS) as (block, thread):
+        # The addresses of a convolution's windows would not fit beside the largest tile.
+        lean = isinstance(p.left, Matrices)
+        with launch(p.blocks(self.rows, self.columns), _THREADS, lean) as (block, thread):
             _Block(self, p, block, thread).run()
 
 

@@ -22,6 +22,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     is_multiple,
     lanes,
     launch,
+    narrow,
     registers,
     unroll,
     wide,
@@ -64,7 +65,7 @@ class _Row:
     def _places(self) -> Iterator[tuple[Expr, Expr]]:
         with (unroll if self.team.held else serial)(self.turns) as turn:
             first = (turn * self.team.threads + self.member) * self.count
-            with when(first < self.length):
+            with when(first < (narrow(self.length) if self.team.held else self.length)):
                 yield first, turn * self.count if self.team.held else 0
 
     def _load(self, first: Expr, at: Expr) -> None:

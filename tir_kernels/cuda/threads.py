@@ -77,14 +77,19 @@ def split(index: Expr, extents: Sequence[Dim]) -> list[Dim]:
 
 
 @contextlib.contextmanager
-def launch(blocks: Dim, threads: int) -> Iterator[tuple[Expr, Expr]]:
-    """The statements inside run on the GPU; gives (block, thread). An empty grid is not launched."""
+def launch(blocks: Dim, threads: int, lean: bool = False) -> Iterator[tuple[Expr, Expr]]:
+    """The statements inside run on the GPU; gives (block, thread). An empty grid is not launched.
+
+    A `lean` kernel must leave registers for a second block on its multiprocessor. The others may take all
+    that they need: told nothing, nvcc spills a few whenever one more block then fits.
+    """
     with when(as_expr(blocks) > 0):
         with T.launch_thread("blockIdx.x", max(blocks, 1) if is_static(blocks) else narrow(blocks)) as block:
             with T.launch_thread("threadIdx.x", threads) as thread:
                 # TVM is to add no barriers of its own, and to leave unrolling to nvcc.
                 with T.attr(0, "hand_threaded", 1), T.attr(0, "pragma_unroll_explicit", 0):
-                    yield block, thread
+                    with T.attr(0, "tirx.launch_bounds_min_blocks_per_sm", 2 if lean else 1):
+                        yield block, thread
 
 
 def first_that_suits(choices: Sequence[Choice], suits: Callable[[Choice], Any]) -> Iterator[Choice]:

@@ -88,6 +88,7 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 CUresult cuGetErrorName(CUresult, const char** text) { return *text = last_error.c_str(), CUDA_SUCCESS; }
 CUresult cuGetErrorString(CUresult result, const char** text) { return cuGetErrorName(result, text); }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "emulator", size), CUDA_SUCCESS; }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* path) {
@@ -125,7 +126,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
 #define NOT_EMULATED(name)             \
   int missing_##name() __asm__(#name); \
   int missing_##name() { return cudaErrorNotSupported; }
-NOT_EMULATED(cuDeviceGetName) NOT_EMULATED(cuTensorMapEncodeTiled) NOT_EMULATED(cudaGetDeviceProperties)
+NOT_EMULATED(cuTensorMapEncodeTiled) NOT_EMULATED(cudaGetDeviceProperties)
 NOT_EMULATED(cudaEventCreate) NOT_EMULATED(cudaEventDestroy) NOT_EMULATED(cudaEventElapsedTime)
 NOT_EMULATED(cudaEventRecord) NOT_EMULATED(cudaEventSynchronize) NOT_EMULATED(cudaMemcpyPeerAsync)
 NOT_EMULATED(cudaMallocHost) NOT_EMULATED(cudaFreeHost) NOT_EMULATED(cudaGraphDestroy)
