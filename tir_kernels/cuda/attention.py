@@ -67,18 +67,18 @@ def attention(spec: Attention) -> tvm.IRModule:
             return matrices * (queries // (count * _TEAMS)) >= ENOUGH_BLOCKS
 
         for decoding in either(queries <= _FEW_QUERIES):
-            for count in [0] if decoding else first_that_suits(counts, fills_the_gpu):
-                tiles = queries if decoding else ceil_div(queries, count * _TEAMS)
-                with launch(matrices * tiles, _TEAM * _DECODING_TEAMS if decoding else _THREADS) as (
-                    block,
-                    thread,
-                ):
-                    matrix, tile = split(block, [matrices, tiles])
-                    head = _Head(spec, tensors, operands, out, wide(matrix))
-                    if decoding:
-                        _decode(head, wide(tile), thread)
-                    else:  # Under a causal mask the last queries take longest, so they start first.
-                        _Tile(head, (tiles - 1 - wide(tile)) * (count * _TEAMS), count, thread).attend()
+            if decoding:
+                with launch(matrices * queries, _TEAM * _DECODING_TEAMS) as (block, thread):
+                    matrix, query = map(wide, split(block, [matrices, queries]))
+                    _decode(_Head(spec, tensors, operands, out, matrix), query, thread)
+                continue
+            for count in first_that_suits(counts, fills_the_gpu):
+                tiles = ceil_div(queries, count * _TEAMS)
+                with launch(matrices * tiles, _THREADS) as (block, thread):
+                    matrix, tile = map(wide, split(block, [matrices, tiles]))
+                    # Under a causal mask the last queries take longest, so they start first.
+                    first = (tiles - 1 - tile) * (count * _TEAMS)
+                    _Tile(_Head(spec, tensors, operands, out, matrix), first, count, thread).attend()
     return kernel.module
 
 

@@ -1,0 +1,213 @@
+"""The CUDA kernels and the suite on a GPU, beside stock TVM with dlight and, if it is installed, PyTorch.
+
+Inputs and outputs stay on the GPU. Stock TVM gets fixed shapes, and PyTorch computes without TF32.
+"""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+
+import relaxkit
+from benchmarks import peers
+from benchmarks.kernels import _model, _random
+from benchmarks.suite import SUITE, model_path
+from benchmarks.timing import checked_error, interleaved, report
+from relaxkit.runtime import cuda
+
+Arrays = dict[str, np.ndarray]
+_LIMITS = {"float32": 1e-4, "float16": 1e-2}
+
+
+@dataclass(frozen=True)
+class Case:
+    """`in_torch(torch, *inputs, *weights)` is the same in PyTorch. Memory bounds a case without `flops`."""
+
+    title: str
+    model: Any
+    inputs: Arrays
+    in_torch: Callable[..., Any]
+    weights: Arrays = field(default_factory=dict)
+    flops: float = 0
+    precision: str = "float32"
+
+
+def _case(title: str, body: str, in_torch: Any, shapes: dict, weights: Arrays, **more: Any) -> Case:
+    """The first axis of each input is symbolic."""
+    inputs = ", ".join(f"float{['n', *shape[1:]]} {name}".replace("'", "") for name, shape in shapes.items())
+    model = onnx.shape_inference.infer_shapes(_model(f"({inputs}) => (y) {{ {body} }}", **weights))
+    return Case(
+        title, model, {name: _random(shape) for name, shape in shapes.items()}, in_torch, weights, **more
+    )
+
+
+def kernel_cases(side: int) -> Iterator[Case]:
+    square, vector, length = (side, side), _random(side), side // 4
+    w, heads = _random(square) / side**0.5, (4, 8, length, 64)
+    yield _case("add", "y = Add(a, b)", lambda t, a, b: a + b, dict.fromkeys("ab", square), {})
+    body = "p = Mul(a, b)  y = Add(p, c)"
+    yield _case("fma", body, lambda t, a, b, c: t.addcmul(c, a, b), dict.fromkeys("abc", square), {})
+    shapes = dict.fromkeys("ab", (1, *square))
+    yield _case("matmul", "y = MatMul(a, b)", lambda t, a, b: a @ b, shapes, {}, flops=2 * side**3)
+    for precision in _LIMITS:
+        for rows in (1, side // 32, side):
+            yield _case(
+                f"linear and ReLU, {rows} rows, {precision}",
+                "p = MatMul(x, w)  s = Add(p, b)  y = Relu(s)",
+                lambda t, x, w, b: t.addmm(b, x, w).relu_(),
+                {"x": (rows, side)},
+                {"w": w, "b": vector},
+                flops=2 * rows * side**2,
+                precision=precision,
+            )
+    yield _case(
+        "LayerNorm",
+        "y = LayerNormalization(x, g, g)",
+        lambda t, x, g: t.layer_norm(x, g.shape, g, g),
+        {"x": square},
+        {"g": vector},
+    )
+    yield _case(
+        "RMSNorm",
+        """q = Mul(x, x)  m = ReduceMean<axes=[-1]>(q)  e = Constant<value_float=0.00001>()
+        s = Add(m, e)  r = Sqrt(s)  u = Div(x, r)  y = Mul(u, g)""",
+        lambda t, x, g: t.rms_norm(x, g.shape, g, 1e-5),
+        {"x": square},
+        {"g": vector},
+    )
+    yield _case("softmax", "y = Softmax(x)", lambda t, x: x.softmax(-1), {"x": square}, {})
+    yield _case(
+        "RoPE",
+        """a, b = Split<axis=-1>(x)  m = Neg(b)  r = Concat<axis=-1>(m, a)
+        p = Mul(x, cos)  q = Mul(r, sin)  y = Add(p, q)""",
+        lambda t, x, cos, sin: x * cos + t.cat([-x[..., 32:], x[..., :32]], -1) * sin,
+        {"x": (32, *heads[1:])},
+        {name: _random(heads[2:]) for name in ("cos", "sin")},
+    )
+    yield _case(
+        "attention",
+        """t = Transpose<perm=[0, 1, 3, 2]>(k)  d = MatMul(q, t)  c = Constant<value_float=0.125>()
+        s = Mul(d, c)  p = Softmax(s)  y = MatMul(p, v)""",
+        lambda t, *qkv: t.nn.functional.scaled_dot_product_attention(*qkv),
+        dict.fromkeys("qkv", heads),
+        {},
+        flops=4 * math.prod(heads) * length,
+    )
+    image = (32, side // 16, side // 128 + 2, side // 128 + 2)
+    yield _case(
+        "3×3 convolution",
+        "y = Conv<pads=[1, 1, 1, 1]>(x, w)",
+        lambda t, x, w: t.conv2d(x, w, padding=1),
+        {"x": image},
+        {"w": _random((image[1], image[1], 3, 3))},
+        flops=18 * math.prod(image) * image[1],
+    )
+
+
+def model_cases() -> Iterator[Case]:
+    @functools.cache
+    def module(name: str, device: Any) -> Any:
+        from benchmarks.exports import EXPORTS
+
+        return EXPORTS[name].make().eval().to(device)
+
+    for case in SUITE:
+        in_torch = functools.partial(
+            lambda name, t, *inputs: module(name, inputs[0].device)(*inputs), case.model
+        )
+        yield Case(case.title, model_path(case.model), case.inputs(), in_torch)
+
+
+def _in_tvm(case: Case, stock: bool) -> Callable[[], Any]:
+    device = cuda.device()
+    arch = "sm_" + device.compute_version.replace(".", "")
+    target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+    shapes = {name: array.shape for name, array in case.inputs.items()}
+    module = relaxkit.from_onnx(case.model, shapes=shapes if stock else None)
+    pipeline = (
+        relax.get_default_pipeline(target)
+        if stock
+        else relaxkit.get_pipeline(target, precision=case.precision)
+    )
+    with cuda.compiling_on_load(), target:
+        built = relax.build(module, target, relax_pipeline=pipeline)
+    tensors = [tvm.runtime.tensor(array, device) for array in case.inputs.values()]
+    return functools.partial(relax.VirtualMachine(built, device)["main"], *tensors)
+
+
+def _in_torch(case: Case, device: str) -> Callable[[], Any]:
+    import torch
+
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    tensors = [torch.from_numpy(array).to(device) for array in (case.inputs | case.weights).values()]
+    tensors = [tensor.half() for tensor in tensors] if case.precision == "float16" else tensors
+    return functools.partial(case.in_torch, torch, *tensors)
+
+
+def _seconds(calls: dict[str, Callable[[], Any]], args: argparse.Namespace) -> dict[str, float]:
+    """Several calls are queued before each wait. PyTorch and TVM both use the default stream."""
+
+    def queued(call: Callable[[], Any]) -> None:
+        for _ in range(args.queue):
+            call()
+        tvm.cuda().sync()
+
+    batches = {name: functools.partial(queued, call) for name, call in calls.items()}
+    return {name: time / args.queue for name, time in interleaved(batches, args.rounds, args.seconds).items()}
+
+
+def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
+    calls = {"relaxkit": _in_tvm(case, stock=False), "dlight": _in_tvm(case, stock=True)}
+    calls |= {"PyTorch": _in_torch(case, args.torch)} if args.torch else {}
+    is_kernel = isinstance(case.model, onnx.ModelProto)
+    wanted = peers.onnxruntime(case.model.SerializeToString() if is_kernel else case.model, 0)(case.inputs)
+    for name, call in calls.items():
+        result = call().float().cpu() if name == "PyTorch" else call()
+        checked_error(f"{case.title} in {name}", result.numpy(), wanted, _LIMITS[case.precision])
+    # A copy that moves as many bytes as the case must, as the measure of the memory's bandwidth.
+    moved = wanted.nbytes + sum(array.nbytes for array in case.inputs.values())
+    source, copy = (tvm.runtime.empty((moved // 2,), "uint8", tvm.cuda()) for _ in range(2))
+    seconds = _seconds(calls | {"copy": lambda: source.copyto(copy)}, args)
+    ours = seconds["relaxkit"]
+    row = {"Case": case.title, "relaxkit (µs)": ours * 1e6}
+    row |= {f"× {name}": seconds[name] / ours for name in calls if name != "relaxkit"}
+    if case.flops:
+        return row | {"TFLOP/s": case.flops / ours / 1e12}
+    return row | {"% of copy bandwidth": 100 * seconds["copy"] / ours} if is_kernel else row
+
+
+def _torch_device() -> str:
+    try:
+        import torch
+    except ImportError:
+        return ""
+    return "cuda" if torch.cuda.is_available() else ""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", default=[""], help="cases whose title holds one of these words")
+    parser.add_argument("--side", type=int, default=4096, help="of the kernels' matrices")
+    parser.add_argument("--no-models", action="store_true")
+    parser.add_argument("--torch", default=_torch_device(), help="PyTorch's device, or '' to leave it out")
+    parser.add_argument("--queue", type=int, default=20, help="calls between two waits for the GPU")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each runtime in each round")
+    args = parser.parse_args(argv)
+    if reason := cuda.obstacle():
+        raise SystemExit(f"this benchmark needs a GPU; {reason}")
+    cases = [*kernel_cases(args.side), *(() if args.no_models else model_cases())]
+    rows = [measure(case, args) for case in cases if any(word in case.title for word in args.only)]
+    report("cuda-speed", rows, gpu=tvm.cuda().device_name, side=args.side)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+from relaxkit.runtime import cuda
+from tests.cuda.emulator import Emulator, real_runtime_is_loaded
+
+
+def _unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def nvcc():
+    if not (cuda.find_nvcc() and shutil.which("g++")):
+        _unavailable("the CUDA tests need g++ and nvcc: pip install 'relaxkit[cuda]'")
+    return cuda.find_nvcc()
+
+
+@pytest.fixture(scope="session")
+def _emulator(nvcc, tmp_path_factory):
+    """None where there is a GPU."""
+    if cuda.obstacle() is None:
+        return None
+    if sys.platform != "linux" or real_runtime_is_loaded():
+        _unavailable("no GPU, and the emulator needs a Linux process without NVIDIA's libcudart")
+    return Emulator(tmp_path_factory.mktemp("emulator"), nvcc)
+
+
+@pytest.fixture
+def gpu(_emulator, monkeypatch):
+    """Make `tvm.cuda()` work: on the GPU if there is one, and else on the emulator, which it gives."""
+    if _emulator is None:
+        yield None
+        return
+    monkeypatch.setattr(cuda, "binary_for", _emulator.compile)
+    with _emulator.plugged_in():
+        yield _emulator
+
+
+@pytest.fixture
+def emulator(gpu):
+    return gpu or pytest.skip("only the emulator can tell")

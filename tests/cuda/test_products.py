@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from relaxkit.tir_kernels.cuda import linear as kernels
+from relaxkit.tir_kernels.cuda.float_tiles import FLOAT_TILES
+from relaxkit.tir_kernels.cuda.half_tiles import HALF_TILES
+from relaxkit.tir_kernels.dims import as_dim
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue, Step
+from relaxkit.tir_kernels.specs import Window
+from relaxkit.tir_kernels.view import View
+from tests.cuda.support import assert_close, build, random, without_bank_conflicts
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+@pytest.fixture(params=[*FLOAT_TILES, *HALF_TILES], ids=lambda t: f"{type(t).__name__}{t.rows}")
+def dtype(request, monkeypatch):
+    """Forces each tile in turn, so that small sizes reach it; gives the type of the weights that it takes."""
+    for name in ("FLOAT_TILES", "HALF_TILES"):
+        monkeypatch.setattr(kernels, name, [request.param])
+    return "float16" if request.param in HALF_TILES else "float32"
+
+
+def product(x, weights):
+    """Tiles round x as the weights are rounded; the kernel for few rows does not."""
+    return (x.astype(weights.dtype) if len(x) > 4 else x).astype(np.float64) @ weights.T
+
+
+def test_linear_with_bias_activation_and_residual(dtype, gpu):
+    m, k, n = as_dim("m"), 136, 132
+    epilogue = (
+        NO_EPILOGUE.then("add", View.of((n,)).broadcast_to((m, n))).then("relu").then("add", View.of((m, n)))
+    )
+    run, weights = (
+        build(kernels.linear(View.of((m, k)), n, (m, n), epilogue, dtype=dtype)),
+        random(n, k).astype(dtype),
+    )
+
+    def check(rows):
+        x, bias, residual = random(rows, k), random(n), random(rows, n)
+        wanted = np.maximum(product(x, weights) + bias, 0) + residual
+        assert_close(run(x, weights, bias, residual, out=(rows, n)), wanted)
+
+    for rows in (0, 1, 4, 131):
+        check(rows)
+    with without_bank_conflicts(gpu):
+        check(5)
+
+
+def test_gated_linear_of_odd_sizes_reads_a_slice(dtype):
+    m, k, n = as_dim("m"), 67, 71
+    steps = Step("result", value=0), Step("result", value=1), Step("silu", (0,)), Step("multiply", (2, 1))
+    run = build(kernels.linear(View.of((m, k + 3)).slice(1, 2, k), n, (m, n), Epilogue(steps), 2, dtype))
+    weights = random(2 * n, k).astype(dtype)
+    for rows in (1, 37):
+        x = random(rows, k + 3)
+        gate, up = (product(x[:, 2:-1], weights[part::2]) for part in (0, 1))
+        assert_close(run(x, weights, out=(rows, n)), gate / (1 + np.exp(-gate)) * up)
+
+
+def test_the_host_picks_a_tile_for_each_size():
+    m, k, n = as_dim("m"), 8, 1536
+    run, weights = build(kernels.linear(View.of((m, k)), n, (m, n))), random(n, k)
+    for rows in (2, 40, 200, 1100):  # The last has more than one band of tiles.
+        assert_close(run(random(rows, k), weights, out=(rows, n)), product(random(rows, k), weights))
+
+
+def test_matmul_of_any_sizes():
+    b, m, k, n = map(as_dim, "bmkn")
+    run = build(kernels.matmul(View.of((b, m, k)), View.of((b, k, n)), (b, m, n)))
+
+    @settings(max_examples=25)
+    @given(st.integers(0, 3), *[st.integers(0, 140)] * 3)
+    def check(batch, rows, depth, columns):
+        x, y = random(batch, rows, depth), random(batch, depth, columns)
+        assert_close(run(x, y, out=(batch, rows, columns)), x.astype(np.float64) @ y)
+
+    check()
+
+
+@pytest.mark.parametrize("tile", FLOAT_TILES, ids=lambda tile: tile.rows)
+@pytest.mark.parametrize("columns", [132, 35])
+def test_matmul_broadcasts_its_batches(tile, columns, monkeypatch, gpu):
+    monkeypatch.setattr(kernels, "FLOAT_TILES", [tile])
+    x, y = random(2, 1, 9, 70), random(3, 70, columns)
+    run = build(kernels.matmul(View.of(x.shape), View.of(y.shape), (2, 3, 9, columns)))
+    with without_bank_conflicts(gpu):
+        assert_close(run(x, y, out=(2, 3, 9, columns)), x.astype(np.float64) @ y)
+
+
+def test_a_nan_stays_in_its_own_row_and_column():
+    x, y = random(7, 9), random(33, 9)
+    x[6, 8] = y[32, 8] = np.nan
+    run = build(kernels.matmul(View.of(x.shape), View.of(y.shape).swap_last_axes(), (7, 33)))
+    assert_close(run(x, y, out=(7, 33)), x @ y.T)
+
+
+def convolve(x, weights, strides, dilation, before, after):
+    """x is (batch, height, width, channels); weights are (groups, outputs, height, width, inputs)."""
+    x = np.pad(x.astype(weights.dtype), [(0, 0), *zip(before, after, strict=True), (0, 0)]).astype(np.float64)
+    spans = [(taps - 1) * step + 1 for taps, step in zip(weights.shape[2:4], dilation, strict=True)]
+    windows = np.lib.stride_tricks.sliding_window_view(x, spans, (1, 2))
+    windows = windows[:, :: strides[0], :: strides[1], :, :: dilation[0], :: dilation[1]]
+    grouped = windows.reshape(*windows.shape[:3], len(weights), -1, *weights.shape[2:4])
+    return np.einsum("nyxgchw,gohwc->nyxgo", grouped, weights).reshape(*windows.shape[:3], -1)
+
+
+def check_conv(x, weights, *geometry):
+    (groups, outputs), batch = weights.shape[:2], as_dim("batch")
+    bias = random(groups * outputs)
+    wanted = convolve(x, weights, *geometry) + bias
+    shapes = (batch, *x.shape[1:]), (batch, *wanted.shape[1:])
+    sizes = x.shape[1:3], x.shape[3], wanted.shape[1:3], wanted.shape[3], weights.shape[2:4]
+    epilogue = NO_EPILOGUE.then("add", View.of(bias.shape).broadcast_to(shapes[1]))
+    run = build(kernels.conv(Window(batch, *sizes, *geometry, groups, *shapes), epilogue, str(weights.dtype)))
+    assert_close(run(x, weights.reshape(groups, outputs, -1), bias, out=wanted.shape), wanted)
+
+
+def test_padded_convolution(dtype):
+    check_conv(random(2, 9, 8, 12), random(1, 36, 3, 3, 12).astype(dtype), (1, 1), (1, 1), (1, 1), (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("weights", "strides", "dilation", "before", "after"),
+    [
+        ((1, 10, 7, 7, 3), (2, 2), (1, 1), (3, 3), (3, 3)),
+        ((1, 8, 1, 1, 64), (2, 3), (1, 1), (0, 0), (0, 0)),
+        ((3, 9, 2, 3, 4), (1, 2), (3, 2), (0, 2), (1, 0)),
+        ((2, 12, 1, 5, 5), (1, 1), (1, 1), (0, 0), (0, 4)),
+    ],
+)
+def test_strides_dilation_and_groups(weights, strides, dilation, before, after):
+    check_conv(random(2, 11, 13, weights[0] * weights[4]), random(*weights), strides, dilation, before, after)
