@@ -240,12 +240,12 @@ class Builder:
     def converted(self, expr: relax.Expr, dtype: str) -> relax.Var:
         """A cast between a narrow float and the type that it is computed in."""
         if "bfloat16" in (dtype, str(expr.ty.dtype)) and isinstance(expr, relax.Var):
-            # TVM reads a bfloat16 as an integer where fusion has put it inside a Let. 8 is "opaque".
+            # TVM misreads bfloat16 inside a Let or an aliased buffer, so this is opaque (8) to fusion.
             return self.bind(self.blocks.call_te(topi.cast, expr, dtype, primfunc_attrs={"op_pattern": 8}))
         return self.bind(relax.op.astype(expr, dtype))
 
     def empty(self, shape: Sequence[Dim], dtype: str) -> relax.Var:
-        """A tensor without elements, as a view: TVM can neither load such a constant nor schedule it."""
+        """A tensor without elements, as a view: TVM cannot load such a constant from a library."""
         dims, one = shape_expr(shape), relax.const(np.zeros(1, dtype), dtype)
         return self.bind(
             relax.call_pure_packed("vm.builtin.reshape", one, dims, ty_args=relax.TensorType(dims, dtype))

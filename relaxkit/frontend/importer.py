@@ -38,14 +38,15 @@ def import_model(
     overridden: Collection[str],
     node_names: dict[str, str],
 ) -> tvm.IRModule:
-    validate.validate(model.proto)
+    # A body is converted again when its shapes turn out to vary, which nesting multiplies.
+    budget = 20 * validate.validate(model.proto) + 10_000
     signature = Signature(model, shapes, values, overridden)
     symbols = signature.symbols
     for attempt in range(_EAGER_RESTARTS + 2):
         lessons = len(symbols.lessons)
         builder = Builder(symbols, attempt < _EAGER_RESTARTS)
         try:
-            module = _Importer(model, builder).build(signature)
+            module = _Importer(model, builder, budget).build(signature)
         except Restart:
             continue
         except NotConstant as error:
@@ -73,10 +74,9 @@ class _Context:
 
 
 class _Importer:
-    def __init__(self, model: OnnxModel, builder: Builder) -> None:
-        self.model, self.builder = model, builder
+    def __init__(self, model: OnnxModel, builder: Builder, budget: int) -> None:
+        self.model, self.builder, self.budget = model, builder, budget
         self.functions = validate.local_functions(model.proto)
-        self.budget = 4 * validate.MAX_NODES
 
     def build(self, signature: Signature) -> tvm.IRModule:
         builder, graph = self.builder, self.model.proto.graph
@@ -124,7 +124,7 @@ class _Importer:
                     graphs.name_of(node),
                     graphs.label(node),
                 )
-            self.budget -= 1
+                self.budget -= 1
             try:
                 if self.budget < 0:
                     raise Unsupported("the model's loops nest too deeply to work out their shapes")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from onnx.defs import OpSchema
@@ -16,9 +16,16 @@ from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.model import TensorInfo
 
 
+class _Formal(NamedTuple):
+    name: str
+    variable: str
+    allowed: frozenset[str]
+    homogeneous: bool
+
+
 @functools.cache
-def _formals(schema: OpSchema) -> tuple[list[tuple[str, str, frozenset[str], bool]], list[str]]:
-    inputs = [(f.name, f.type_str, frozenset(f.types), f.is_homogeneous) for f in schema.inputs]
+def _formals(schema: OpSchema) -> tuple[list[_Formal], list[str]]:
+    inputs = [_Formal(f.name, f.type_str, frozenset(f.types), f.is_homogeneous) for f in schema.inputs]
     return inputs, [formal.type_str for formal in schema.outputs]
 
 
@@ -48,24 +55,33 @@ def check_inputs(schema: OpSchema, inputs: Sequence[Any]) -> None:
 
 def declare_outputs(schema: OpSchema | None, inputs: Sequence[Any], results: list[Any]) -> list[Any]:
     """Carry narrow types, which converters do not see, from a node's inputs to its outputs."""
-    given = [(index, value) for index, value in enumerate(inputs) if isinstance(value, Value)]
+    given = [(i, value) for i, item in enumerate(inputs) for value in _tensors(item)]
     if all(value.onnx_dtype == value.dtype for _, value in given):
         return results
-    declared = list(results)
-    for position, result in enumerate(results):
-        if not isinstance(result, Value) or result.declared:
-            continue
-        models = [value for _, value in given if value.is_float and result.is_float]
-        if schema is not None:
+
+    def declared(position: int, result: Any) -> Any:
+        if isinstance(result, tuple):
+            return tuple(declared(position, item) for item in result)
+        if result is None or result.declared:
+            return result
+        if schema is None or "Sequence" in schema.name:
+            models = [value for _, value in given if value.is_float]
+        else:
             formals, variables = _formals(schema)
+            shared = (_nth(variables, position), True)
             models = [
                 value
                 for i, value in given
-                if _nth(formals, i)[1] == _nth(variables, position) and _nth(formals, i)[3]
+                if (_nth(formals, i).variable, _nth(formals, i).homogeneous) == shared
             ]
-        if models and models[0].dtype == result.dtype:
-            declared[position] = dataclasses.replace(result, declared=models[0].declared)
-    return declared
+        fits = models and models[0].dtype == result.dtype
+        return dataclasses.replace(result, declared=models[0].declared) if fits else result
+
+    return [declared(position, result) for position, result in enumerate(results)]
+
+
+def _tensors(item: Any) -> Sequence[Value]:
+    return [item] if isinstance(item, Value) else item or ()
 
 
 def as_output(value: Any, info: TensorInfo) -> relax.Expr:

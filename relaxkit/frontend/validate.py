@@ -47,13 +47,14 @@ def is_expandable(schema: OpSchema | None) -> bool:
     return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
-def validate(model: onnx.ModelProto) -> None:
-    """Raise one error that lists everything unsupported, or the first thing that is invalid."""
+def validate(model: onnx.ModelProto) -> int:
+    """Count the nodes, or raise one error that lists everything unsupported or the first thing invalid."""
     survey = _Survey(local_functions(model))
-    survey.count(model.graph.node, graphs.opsets_of(model.opset_import), 0)
+    size = survey.count(model.graph.node, graphs.opsets_of(model.opset_import), 0)
     if survey.unsupported:
         lines = [f"  {what}: {_some(names)}" for what, names in sorted(survey.unsupported.items())]
         raise Unsupported("\n".join(["the model uses operators that relaxkit does not support:", *lines]))
+    return size
 
 
 def _some(names: list[str]) -> str:

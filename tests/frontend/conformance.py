@@ -28,7 +28,7 @@ from relaxkit import RelaxkitError
 ROOT = Path(__file__).parents[2]
 TABLE = re.compile(r"(<!-- operators -->\n).*(<!-- end -->)", re.DOTALL)
 # One child runs this many cases, as forking and warming TVM up cost more than most of them.
-BATCH = 40
+BATCH = 200
 
 
 @functools.cache
@@ -151,14 +151,20 @@ def main():
     import relaxkit.frontend.importer
     import relaxkit.pipeline  # noqa: F401
 
+    # The expanded tests repeat what the others cover, and are slow, so they come last.
+    selected = sorted(
+        (name for name in cases() if labels[name] & wanted), key=lambda name: "_expanded" in name
+    )
     with options.results.open("a") as log:
-        for name, result in isolated([name for name in cases() if labels[name] & wanted]):
+        for name, result in isolated(selected):
             results[name] = result
             print(json.dumps([name, result]), file=log, flush=True)
             if result[0] != "passed":
                 print(f"{result[0]} {name}: {' '.join(result[1].split())[:300]}", flush=True)
     totals = collections.Counter(kind for kind, _ in results.values())
     print(dict(totals), f"of {len(cases())}")
+    if options.docs and len(results) < len(cases()):
+        parser.error("the table needs a result for every test")
     if options.docs:
         page = ROOT / "docs" / "onnx.md"
         page.write_text(TABLE.sub(lambda match: match[1] + table(results) + match[2], page.read_text()))

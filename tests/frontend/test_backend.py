@@ -11,6 +11,7 @@ from tests.frontend.support import model, rand
 
 PASSING = """
     affine_grid_2d argmax_keepdims_example_select_last_index attention_3d_gqa_causal
+    attention_4d_attn_mask_causal_bf16
     attention_4d_with_past_and_present averagepool_2d_dilations batchnorm_example_training_mode
     bitshift_right_uint8 cast_FLOAT_to_FLOAT16 center_crop_pad_crop_and_pad col2im_pads compress_0
     constant_pad convinteger_with_padding cumsum_1d_reverse_exclusive depthtospace_crd_mode_example

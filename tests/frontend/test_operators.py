@@ -149,6 +149,12 @@ def test_float16_is_summed_in_float32_and_rounded_where_the_model_casts():
     np.testing.assert_array_equal(back, z.astype("float16").astype("float32"))
 
 
+def test_float16_passes_through_a_sequence():
+    proto = model("""(float16[2,3] x, float16[1,3] z) => (float16[1,3] y) {
+        rows = SplitToSequence(x)  row = SequenceAt(rows, one)  y = Max(row, z) }""", one=1)  # fmt: skip
+    check(proto, {"x": rand(0, 2, 3).astype("float16"), "z": rand(1, 1, 3).astype("float16")})
+
+
 def test_dynamic_quantization_and_integer_products():
     weights = np.random.default_rng(0).integers(0, 256, (16, 5), "uint8")
     proto = model("""(float[N,16] x) => (int32[N,5] y, float scale) {

@@ -215,6 +215,12 @@ def log1p(x: Value) -> Value:
     )
 
 
+# TVM cannot vectorize its own cosh and sinh.
+@converter("Cosh")
+def cosh(x: Value) -> Value:
+    return ops.multiply(ops.add(ops.exp(x), ops.exp(ops.negative(x))), 0.5)
+
+
 @converter("Sinh")
 def sinh(x: Value) -> Value:
     return ops.multiply(ops.subtract(expm1(x), expm1(ops.negative(x))), 0.5)

@@ -7,7 +7,7 @@ from tvm import relax
 
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, constant, current
-from relaxkit.frontend.converters.convolution import Ints, conv
+from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.tensors import dtype_name
@@ -168,34 +168,14 @@ def qlinear_matmul(
     )
 
 
-@converter("ConvInteger")
+@converter("ConvInteger", like=conv)
 def conv_integer(
-    x: Value,
-    weight: Value,
-    x_zero: Value | None = None,
-    weight_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **geometry: Any
 ) -> Value:
-    x, weight = _centered(x, x_zero, 1), _centered(weight, weight_zero, 0)
-    return conv(
-        x,
-        weight,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    return conv(_centered(x, x_zero, 1), _centered(weight, weight_zero, 0), **geometry)
 
 
-@converter("QLinearConv", like=conv_integer)
+@converter("QLinearConv", like=conv)
 def qlinear_conv(
     x: Value,
     x_scale: Value,

@@ -8,7 +8,7 @@ from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, current
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, Converter
 
-_WITHOUT_ATTRIBUTES = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Cosh Erf Exp
+_WITHOUT_ATTRIBUTES = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Erf Exp
     GlobalAveragePool GlobalMaxPool IsNaN Relu Round Sigmoid Sin Softsign Tan Tanh"""
 
 KEPT: dict[tuple[str, str], tuple[str, ...]] = {
