@@ -48,7 +48,9 @@ def _untrained(config: hf.PretrainedConfig) -> torch.nn.Module:
     """Random weights. BatchNorm gets real statistics, or the activations would fade to subnormals."""
     torch.manual_seed(0)
     model = hf.AutoModelForImageClassification.from_config(config)
-    for module in model.modules():
+    for module in list(model.modules()):
+        if isinstance(getattr(module, "pooler", None), torch.nn.AvgPool2d):
+            module.pooler = torch.nn.AdaptiveAvgPool2d(1)  # OpenVINO refuses a window larger than the image.
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
             torch.nn.init.uniform_(module.weight, 0.5, 1.5)

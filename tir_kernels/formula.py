@@ -8,7 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from relaxkit.tir_kernels.dims import Dim
-from relaxkit.tir_kernels.vector_math import Expr, at_least, at_most, let, like
+from relaxkit.tir_kernels.vector_math import Expr, at_least, at_most, is_nan, let, like
 from relaxkit.tir_kernels.view import View
 
 
@@ -21,7 +21,7 @@ def _keeping_nan(bound: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], 
     def apply(a: Expr, b: Expr) -> Expr:
         if isinstance(b, tirx.FloatImm) and not math.isnan(b.value):
             return bound(a, b)
-        return tirx.Select(tirx.isnan(b), b, bound(a, b)) if "float" in str(a.ty.dtype) else bound(a, b)
+        return tirx.Select(is_nan(b), b, bound(a, b)) if "float" in str(a.ty.dtype) else bound(a, b)
 
     return apply
 

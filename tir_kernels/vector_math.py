@@ -21,7 +21,7 @@ _TANH_BOTTOM = (1.0, 0.467130348, 0.0258710806, 0.000328309587, 7.76203509e-07)
 # Beyond these, erf and tanh round to 1.
 _ERF_LIMIT, _TANH_LIMIT = 3.92, 9.02
 # Adding this rounds to a whole number, and leaves that number in the low bits.
-_ROUNDER = 1.5 * 2**23
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # ln 2 in two parts; the first is short, so that its product with the exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -50,6 +50,18 @@ def at_most(x: Expr, high: Expr) -> Expr:
     return let(x, lambda x: tirx.Select(x > high, high, x))
 
 
+def is_nan(x: Expr) -> Expr:
+    """TVM's isnan, like its nearbyint, turns a vector loop into a scalar one."""
+    if str(x.ty.dtype) != "float32":
+        return tirx.isnan(x)
+    return (tirx.reinterpret("int32", x) & 0x7FFFFFFF) > 0x7F800000
+
+
+def nearest_integer(x: Expr) -> Expr:
+    """As an int32, ties to even, for |x| < 2²²."""
+    return tirx.reinterpret("int32", x + _ROUNDER) - _ROUNDER_BITS
+
+
 def _clamp(x: Expr, low: float, high: float) -> Expr:
     return at_most(at_least(x, like(x, low)), like(x, high))
 
@@ -66,7 +78,7 @@ def _exp_in_parts(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
 
     def from_rounded(rounded: Expr) -> Expr:
         rest = let(rounded - _ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-        exponent = tirx.reinterpret("int32", rounded) - 0x4B400000
+        exponent = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
         return combine(let(rest, lambda r: _polynomial(r, _EXP)), exponent)
 
     return let(x * math.log2(math.e) + _ROUNDER, from_rounded)

@@ -15,7 +15,7 @@ from relaxkit.tir_kernels.cpu.loops import elements
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import Dim, ceil_div
 from relaxkit.tir_kernels.script import Buffer, Expr, scratch, serial, store
-from relaxkit.tir_kernels.vector_math import let
+from relaxkit.tir_kernels.vector_math import is_nan, let
 
 
 @dataclass(frozen=True)
@@ -141,9 +141,7 @@ class BFloat16(Arithmetic):
         def bits(value: Expr) -> Expr:
             whole, one = tirx.reinterpret("uint32", value), tirx.const(1, "uint32")
             nearest = (whole + tirx.const(0x7FFF, "uint32") + ((whole >> 16) & one)) >> 16
-            # Not tirx.isnan, which TVM cannot vectorize.
-            is_nan = (whole & tirx.const(0x7FFFFFFF, "uint32")) > tirx.const(0x7F800000, "uint32")
-            return tirx.Select(is_nan, tirx.const(0x7FC0, "uint32"), nearest)
+            return tirx.Select(is_nan(value), tirx.const(0x7FC0, "uint32"), nearest)
 
         return let(value, bits)
 

@@ -150,9 +150,7 @@ def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
     """Vector lanes for an axis; 1 leaves it to LLVM, which does better with branches and odd types."""
     value = block.body.value
     loads = _find(value, tvm.ir.TensorLoad)
-    guarded = any(
-        _uses(c.args[0], axis.var) for c in _find(value, tvm.ir.Call) if "if_then_else" in c.op.name
-    )
+    guarded = any(_stays_scalar(call, axis.var) for call in _find(value, tvm.ir.Call))
     computed = any(_uses(i, axis.var) and not i.same_as(axis.var) for load in loads for i in load.indices)
     if (
         guarded
@@ -162,6 +160,12 @@ def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
         return 1
     extent = as_dim(axis.dom.extent)
     return min(machine.lanes, 1 << (max(extent, 1).bit_length() - 1)) if is_static(extent) else machine.lanes
+
+
+def _stays_scalar(call: tvm.ir.Call, var: tirx.Var) -> bool:
+    if "if_then_else" in call.op.name:
+        return _uses(call.args[0], var)
+    return "reinterpret" not in call.op.name and not call.op.get_attr("TVectorizable") and _uses(call, var)
 
 
 def _reduce_in_lanes(sch: s_tir.Schedule, block: Block, reduced: list[Loop], machine: Machine) -> bool:

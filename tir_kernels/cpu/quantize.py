@@ -8,6 +8,7 @@ from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.rows import reduce_row
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product
 from relaxkit.tir_kernels.script import Expr, Kernel, Variable, define, scratch, store
+from relaxkit.tir_kernels.vector_math import nearest_integer
 
 # Elements in a task: the second pass over them finds them in L1.
 _CHUNK = 2048
@@ -30,16 +31,16 @@ def dynamic_quantize(machine: Machine, shape: Shape) -> tvm.IRModule:
             reduce_row(machine, highs, 0, chunks, tirx.Max),
         )
         store(scale_out, 0, tirx.Select(high == low, tirx.const(1, "float32"), (high - low) / 255.0))
-        store(zero_out, 0, _to_byte(tirx.nearbyint(-low / scale_out[0])))
+        store(zero_out, 0, _to_byte(-low / scale_out[0], 0))
         for chunk in tasks(chunks, size):
             scale, zero = (
                 Variable("scale", scale_out[0]).get(),
-                Variable("zero", zero_out[0].astype("float32")).get(),
+                Variable("zero", zero_out[0].astype("int32")).get(),
             )
             for i in elements(define("count", least(_CHUNK, size - chunk * _CHUNK)), machine.lanes):
-                store(y, chunk * _CHUNK + i, _to_byte(tirx.nearbyint(x[chunk * _CHUNK + i] / scale) + zero))
+                store(y, chunk * _CHUNK + i, _to_byte(x[chunk * _CHUNK + i] / scale, zero))
     return kernel.module
 
 
-def _to_byte(value: Expr) -> Expr:
-    return tirx.min(tirx.max(value, 0.0), 255.0).astype("int32").astype("uint8")
+def _to_byte(value: Expr, zero: Expr) -> Expr:
+    return tirx.min(tirx.max(nearest_integer(value) + zero, 0), 255).astype("uint8")

@@ -1,0 +1,82 @@
+"""What bfloat16 and int8 cost in accuracy, against relaxkit's own float32."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import relaxkit
+from benchmarks.suite import model_path
+from benchmarks.timing import report
+
+_TEXT = re.sub(r"\s+", " ", (Path(__file__).parents[1] / "LICENSE").read_text())
+_PRECISIONS = ("bfloat16", "int8")
+_IMAGES = 64
+
+
+def _tokens(repository: str, text: str) -> np.ndarray:
+    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+    return np.array([tokenizer.encode(text).ids])
+
+
+def _embeddings(model: relaxkit.Model, sentences: list[np.ndarray]) -> np.ndarray:
+    feeds = (
+        {"input_ids": i, "attention_mask": (i > 0).astype(np.int64), "token_type_ids": 0 * i}
+        for i in sentences
+    )
+    return np.array([model.run(feed)[0][0, feed["attention_mask"][0] > 0].mean(0) for feed in feeds])
+
+
+def _images() -> np.ndarray:
+    """Crops of the one photograph that comes with matplotlib, scaled as the classifiers expect."""
+    from matplotlib import cbook, image
+
+    with cbook.get_sample_data("grace_hopper.jpg") as file:
+        photo = image.imread(file, "jpg").transpose(2, 0, 1).astype(np.float32) / 127.5 - 1
+    rng, crops = np.random.default_rng(0), []
+    for side in rng.integers(224, min(photo.shape[1:]), _IMAGES):
+        rows, columns = (rng.integers(size - side) + np.arange(224) * side // 224 for size in photo.shape[1:])
+        crops.append(photo[:, rows][:, :, columns])
+    return np.array(crops)
+
+
+def _perplexity(logits: np.ndarray, ids: np.ndarray) -> float:
+    scores = logits[0, :-1] - logits[0, :-1].max(-1, keepdims=True)
+    chosen = scores[np.arange(len(scores)), ids[0, 1:]]
+    return float(np.exp(np.mean(np.log(np.exp(scores).sum(-1)) - chosen)))
+
+
+def main() -> None:
+    def each(name: str) -> list[relaxkit.Model]:
+        return [relaxkit.compile(model_path(name), precision=p) for p in ("float32", *_PRECISIONS)]
+
+    def row(title: str, values: list[float], digits: int) -> dict[str, str]:
+        return {"Measure": title, **{p: f"{v:.{digits}f}" for p, v in zip(_PRECISIONS, values, strict=True)}}
+
+    sentences = [_tokens("Xenova/all-MiniLM-L6-v2", s) for s in _TEXT.split(". ") if len(s) > 40]
+    exact, *others = (
+        e / np.linalg.norm(e, axis=1, keepdims=True)
+        for e in (_embeddings(m, sentences) for m in each("minilm"))
+    )
+    rows = [
+        row(f"MiniLM: least cosine of {len(exact)} embeddings", [(e * exact).sum(1).min() for e in others], 5)
+    ]
+
+    ids = _tokens("distilbert/distilgpt2", _TEXT)[:, :1024]
+    exact, *others = (model.run({"x": ids})[0] for model in each("distilgpt2"))
+    ratios = [_perplexity(logits, ids) / _perplexity(exact, ids) for logits in others]
+    rows.append(row(f"DistilGPT-2: perplexity ratio over {ids.size} tokens", ratios, 3))
+
+    images = _images()
+    for name in ("vit", "resnet50"):
+        exact, *others = (model.run({"x": images})[0].argmax(-1) for model in each(name))
+        rows.append(
+            row(f"{name}: top-1 agreement on {_IMAGES} crops", [(top == exact).mean() for top in others], 3)
+        )
+    report("quality", rows)
+
+
+if __name__ == "__main__":
+    main()
