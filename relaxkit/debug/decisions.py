@@ -10,6 +10,8 @@ from relaxkit.debug.stages import Stages
 from relaxkit.passes.lower.registry import LOWERINGS
 from relaxkit.passes.record import Decision
 
+# These get a kernel only in special cases, so going without one is no near miss.
+_SELDOM_SERVED = {"add", "ewise_fma", "permute_dims"}
 QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -78,13 +80,13 @@ class Log:
         return found
 
     def near_misses(self) -> list[NearMiss]:
-        """Each one once. An add has a kernel only where it stands alone, so the others are not listed."""
+        """Each one once: rules see a node again in every round."""
         found = []
         for decision in self._decisions:
             name = decision.nodes[0]
             plain = decision.outcome == "declined" and not decision.function
             if decision.outcome == "refused" or (
-                plain and set(self._kernel_operators[name]) - {"add", "ewise_fma"}
+                plain and set(self._kernel_operators[name]) - _SELDOM_SERVED
             ):
                 found.append(NearMiss(decision.rule, self._node(name), self._reason(decision.detail)))
         return list(dict.fromkeys(found))
