@@ -45,7 +45,7 @@ def FuseQKV(graph: Graph, matmul: Node) -> Match | None:
         bounds = [len(matmul.shape) - 1], [start], [start + part.columns]
         graph.replace(part.result, relax.op.strided_slice(merged[-1].expr, *bounds))
         start += part.columns
-    return Match("qkv_projection", merged)
+    return Match("qkv_projection", merged, replaces=[part.matmul.name for part in parts])
 
 
 def _is_projection(node: Node, x: Node) -> bool:

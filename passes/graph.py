@@ -211,10 +211,15 @@ def _holds_tensors(node: Node) -> bool:
     return isinstance(node.expr.ty, relax.TensorType | tvm.ir.TupleType | relax.TupleType)
 
 
+def operator_name(name: str) -> str:
+    """The `op` of a node that calls this Relax operator."""
+    return name.removeprefix("relax.").removeprefix("nn.")
+
+
 def _kind(value: Expr) -> str:
     if isinstance(value, relax.Call):
         if isinstance(value.op, tvm.ir.Op):
-            return value.op.name.removeprefix("relax.").removeprefix("nn.")
+            return operator_name(value.op.name)
         return "function" if isinstance(value.op, tvm.ir.GlobalVar) else "other"
     return "alias" if isinstance(value, tvm.ir.Var) else _KINDS.get(type(value), "other")
 

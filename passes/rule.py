@@ -7,7 +7,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit.errors import RelaxkitError
+from relaxkit.passes.graph import Expr, Graph, Node, Refusal, operator_name, require, substitute
 from relaxkit.passes.record import Decision, record
 
 # The attribute that marks a sub-function, and says which kind of kernel fits it.
@@ -31,6 +32,8 @@ class Match:
     outputs: Sequence[Node] = ()
     refusal: str | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
+    # Names of further bindings that the match stands for, for reports.
+    replaces: Sequence[str] = ()
 
 
 @relax.expr_functor.mutator
@@ -92,6 +95,10 @@ def fusion(
     `find` sees each binding whose operator is in `anchors`, and raises `Refusal` for a near miss.
     Kernels for the sub-functions are registered under `kind`.
     """
+    anchors = [operator_name(name) for name in ([anchors] if isinstance(anchors, str) else anchors)]
+    known = {*map(operator_name, tvm.ir.Op.list_op_names()), "function", "getitem", "tuple"}
+    if unknown := [name for name in anchors if name not in known]:
+        raise RelaxkitError(f"the anchor {unknown[0]!r} is not a Relax operator")
 
     def decorate(find: Callable[[Graph, Node], Match | None]) -> Callable[[], tvm.transform.Pass]:
         name = find.__name__
@@ -148,7 +155,11 @@ def lift(graph: Graph, rule: str, kind: str, match: Match) -> Node:
     inputs = list(dict.fromkeys(a for node in body for a in node.args if a not in body and a.scalar is None))
     func, extra_args = _as_function(graph.builder, body, inputs, outputs, {FUSION: kind, **match.attrs})
     callee = graph.builder.add_func(func, f"fused_{match.name}")
-    record(Decision("fused", rule, tuple(dict.fromkeys(node.name for node in nodes)), callee.name_hint))
+    record(
+        Decision(
+            "fused", rule, tuple(dict.fromkeys([*(n.name for n in nodes), *match.replaces])), callee.name_hint
+        )
+    )
     if match.refusal:
         record(Decision("refused", rule, (nodes[-1].name,), match.refusal))
 

@@ -49,3 +49,8 @@ def test_subroutines_stay_private():
 def test_bad_options_are_named(target, options, message):
     with pytest.raises(relaxkit.RelaxkitError, match=message):
         relaxkit.get_pipeline(target, **options)
+
+
+def test_a_misspelt_anchor_is_named():
+    with pytest.raises(relaxkit.RelaxkitError, match="'rleu' is not a Relax operator"):
+        relaxkit.passes.fusion("mine", ["nn.relu", "rleu"])

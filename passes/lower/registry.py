@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from relaxkit import extensions
-from relaxkit.passes.graph import Expr
+from relaxkit.passes.graph import Expr, operator_name
 from relaxkit.passes.lower.site import Site
 
 Lowering = Callable[[Site], Expr]
@@ -21,7 +21,7 @@ def register_kernel(*kinds: str, target: str = "llvm") -> Callable[[Lowering], L
     def decorate(lowering: Lowering) -> Lowering:
         extensions.note(lowering)
         for kind in kinds:
-            LOWERINGS[kind, target].insert(0, lowering)
+            LOWERINGS[operator_name(kind), target].insert(0, lowering)
         return lowering
 
     return decorate

@@ -75,11 +75,11 @@ class Site:
 
         `out` is the result's Relax type, or a list of them; by default the sub-function's.
         """
-        key = (factory, _frozen(spec))
+        key, name = (factory, _frozen(spec)), getattr(factory, "__name__", "kernel")
         if key not in self.built:
-            self.built[key] = self._add(factory(*spec), factory.__name__)
+            self.built[key] = self._add(factory(*spec), name)
         kernel, variables = self.built[key]
-        self.kernels.append(factory.__name__)
+        self.kernels.append(name)
         out = self.call_node.expr.ty if out is None else out
         out = list(out.fields) if isinstance(out, relax.TupleType) else out
         return relax.call_tir(

@@ -150,7 +150,7 @@ def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
     """Vector lanes for an axis; 1 leaves it to LLVM, which does better with branches and odd types."""
     value = block.body.value
     loads = _find(value, tvm.ir.TensorLoad)
-    guarded = any(_stays_scalar(call, axis.var) for call in _find(value, tvm.ir.Call))
+    guarded = any(_stays_scalar(call, axis.var) for call in _find(without_library_calls(value), tvm.ir.Call))
     computed = any(_uses(i, axis.var) and not i.same_as(axis.var) for load in loads for i in load.indices)
     if (
         guarded
