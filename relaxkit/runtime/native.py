@@ -15,6 +15,7 @@ from typing import Any
 import tvm_ffi
 
 from relaxkit.errors import RelaxkitError
+from relaxkit.tvm_import import import_tvm
 
 # `import tvm` takes longer than loading a model, and the VM needs only this one library.
 if "tvm" not in sys.modules:
@@ -85,6 +86,8 @@ class Support:
 
 def load_executable(code: bytes, support: Support | None) -> Any:
     """Load an exported Relax executable."""
+    if b"tvm.contrib." in code or b"relax.run." in code:
+        import_tvm()  # Its sorts, and operators written in Python, are not in the runtime library.
     with _library_path(code) as path:
         executable = _load(path)
         if support:
@@ -93,7 +96,7 @@ def load_executable(code: bytes, support: Support | None) -> Any:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what the compiler freed unless asked."""
+    """glibc keeps what was freed unless asked."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
 

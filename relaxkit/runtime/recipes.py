@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.runtime import tensors
+from relaxkit.runtime import native, tensors
 from relaxkit.runtime.archive import Archive
 from relaxkit.runtime.signature import numpy_dtype
 from relaxkit.weights import Derivation
@@ -112,4 +112,6 @@ def load_weights(archive: Archive, device: Any, loaded: Mapping[str, Any]) -> di
         fill(archive, name, buffer)
         weights[name] = tensors.borrow(buffer) if on_cpu else tensors.copy_to(device, tensors.borrow(buffer))
         start += span * on_cpu
+    if any(section(name) not in archive for name in spans):
+        native.release_freed_memory()  # The recipes' ingredients.
     return weights

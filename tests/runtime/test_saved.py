@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.helper import make_node
 from tvm import relax
 
 import relaxkit
 from relaxkit import RelaxkitError, cpu
 from relaxkit.runtime import archive, native, onnx_source
-from tests.runtime.models import TABLE, WEIGHT, assert_right, encoder, feed, in_new_process, write
+from tests.runtime.models import TABLE, WEIGHT, assert_right, encoder, feed, in_new_process, make, write
 
 
 def edited(source, destination, change):
@@ -95,6 +96,14 @@ def test_extra_passes_are_not_silently_dropped(tmp_path):
         relaxkit.load(
             edited(path, tmp_path / "b.rkx", lambda manifest: manifest["versions"].update(tvm="0.1"))
         )
+
+
+def test_a_model_that_uses_tvms_sort_loads_in_a_new_process(tmp_path):
+    nodes = [make_node("TopK", ["x", "k"], ["y", "i"])]
+    source = make(nodes, {"x": ("float32", ["n"])}, {"y": ("float32", [2])}, {"k": np.array([2])})
+    relaxkit.compile(source).save(tmp_path / "top.rkx")
+    script = "import sys, relaxkit; print(relaxkit.load(sys.argv[1]).run({'x': [1, 5, 3]})[0].tolist())"
+    assert in_new_process(script, tmp_path / "top.rkx") == "[5.0, 3.0]"
 
 
 def test_a_version_1_file_still_loads():
