@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relaxkit.passes.graph import Expr, Graph, Node, Refusal, substitute
+from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require, substitute
 from relaxkit.passes.lower.registry import LOWERINGS
 from relaxkit.passes.lower.site import Built, Site
 from relaxkit.passes.record import Decision, record
@@ -67,6 +67,7 @@ class _Lowerer:
         for lowering in LOWERINGS.get((kind, self.target.kind.name), []):
             site = Site(body, node, name or kind, attrs, self.target, self.precision, graph, self.built)
             try:
+                require(not any(map(_is_empty, (*body, *node.args))), "a tensor is empty")
                 graph.replace(node, lowering(site))
             except Refusal as refusal:
                 reason = str(refusal)
@@ -75,6 +76,10 @@ class _Lowerer:
                 return True
         record(Decision("declined", "LowerToKernels", (node.name,), reason, name))
         return False
+
+
+def _is_empty(node: Node) -> bool:
+    return any(isinstance(dim, int) and dim == 0 for dim in node.known_shape or ())
 
 
 def _instantiate(builder: relax.BlockBuilder, func: relax.Function, args: Any) -> tuple[list[Any], Expr]:

@@ -9,6 +9,7 @@ from relaxkit import passes
 from tests.support import (
     HOST,
     apply,
+    build,
     check_onnx,
     check_relax,
     close,
@@ -157,3 +158,8 @@ def test_a_slice_that_is_both_the_input_and_the_residual():
         return op.matmul(part, relax.const(rand(7, 7))) + part
 
     assert check_relax(relax_module(body, x=("n", 12)), [rand(3, 12)]).fused == ["fused_linear_residual"]
+
+
+def test_a_product_over_nothing_is_zero():
+    built = build(relax_module(lambda _, x, w: op.matmul(x, w) + B, x=(3, 0), w=(0, 19)))
+    close(built.run(rand(3, 0), rand(0, 19))[0], np.tile(rand(19), (3, 1)))

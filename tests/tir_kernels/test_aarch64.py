@@ -1,0 +1,78 @@
+"""The NEON builds, executed under qemu-user. Needs Debian's qemu-user and gcc-aarch64-linux-gnu."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm
+from tvm_ffi import libinfo
+
+from relaxkit import weight_transforms
+from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16, Int8
+from relaxkit.tir_kernels.cpu.attention import attention
+from relaxkit.tir_kernels.cpu.blockwise import BlockInt8
+from relaxkit.tir_kernels.cpu.linear import linear
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.micro import Tile
+from relaxkit.tir_kernels.formula import NO_EPILOGUE
+from relaxkit.tir_kernels.specs import Attention
+from relaxkit.tir_kernels.view import View
+from tests.passes.test_precision import as_bfloat16, as_int8_blocks, bytes_of
+from tests.support import close, rand
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not all(map(shutil.which, (COMPILER, EMULATOR))), reason=f"needs {COMPILER} and {EMULATOR}"
+    ),
+]
+
+
+def arm(cpu):
+    return tvm.target.Target({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": cpu})
+
+
+def run(kernel, target, folder, *arrays):
+    """The last array gives the output's shape and type."""
+    tvm.compile(kernel, target).mod.write_to_file(str(folder / "kernel.o"), "o")
+    sources = [Path(__file__).with_name("run_kernel.c"), folder / "kernel.o"]
+    includes = [f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"]
+    subprocess.run([COMPILER, "-static", *includes, *sources, "-lm", "-o", folder / "run"], check=True)
+    words = []
+    for index, array in enumerate(arrays):
+        array.tofile(path := folder / f"{index}.bin")
+        words += [path, "iuf".index(array.dtype.kind), 8 * array.itemsize, array.ndim, *array.shape]
+    subprocess.run([EMULATOR, folder / "run", *map(str, words)], check=True)
+    return np.fromfile(path, array.dtype).reshape(array.shape)
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "cortex-a53"])
+def test_every_arithmetic(cpu, tmp_path):
+    machine, x, w = Machine.of(arm(cpu)), rand(29, 113), rand(113, 37)
+    a, b = bytes_of("int8", *x.shape), bytes_of("int8", *w.shape)
+    assert Int8(machine).is_native == (cpu == "neoverse-n1")
+    for math, left, words, wanted in [
+        (Arithmetic(machine), x, w, x @ w),
+        (BFloat16(machine), x, weight_transforms.bfloat16_words(w), as_bfloat16(x) @ as_bfloat16(w)),
+        (
+            BlockInt8(machine, 64),
+            x,
+            weight_transforms.int8_blocks(w, 64, 0),
+            as_int8_blocks(x) @ as_int8_blocks(w.T).T,
+        ),
+        (Int8(machine), a, weight_transforms.words(b), a.astype("int32") @ b),
+    ]:
+        kernel = linear(math, View.of(left.shape, str(left.dtype)), 37, wanted.shape)
+        packed = weight_transforms.pack_panels(words, Tile.fitting(math, 37).width)
+        close(run(kernel, arm(cpu), tmp_path, left, packed, np.zeros_like(wanted)), wanted)
+
+
+def test_attention(tmp_path):
+    target, (q, k, v) = arm("neoverse-n1"), (rand(2, 139, 12, seed=seed) for seed in range(3))
+    spec = Attention(*[View.of(q.shape)] * 4, NO_EPILOGUE, maskable=False, zero_nan_rows=False)
+    weights = np.exp(q @ k.swapaxes(1, 2))
+    found = run(attention(Machine.of(target), spec), target, tmp_path, q, k, v, np.zeros_like(q))
+    close(found, weights / weights.sum(-1, keepdims=True) @ v)
