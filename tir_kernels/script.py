@@ -64,6 +64,15 @@ class Subroutine(_Function):
         super().__init__()
         self.name = _global_var(name)
 
+    def __enter__(self) -> Self:
+        super().__enter__()
+        T.func_ret(tvm.ir.PrimType("int32"))  # TVM's status code, which `out_of_line` needs.
+        return self
+
+    def out_of_line(self) -> Any:
+        """A scope that LLVM will not inline: a hot loop then has all the registers to itself."""
+        return T.attr(0, "compute_scope", f"{self.name.name_hint}_body")
+
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         if error[0] is None:  # TVM's own pipeline exports it; this keeps its arguments plain even then.
@@ -133,7 +142,7 @@ def call(callee: Subroutine, *args: Any) -> None:
     with T.attr(0, "pragma_import_llvm", _FENCE):
         for pointer in pointers:
             T.evaluate(T.call_extern("void", "relaxkit_fence", pointer))
-        T.evaluate(tvm.ir.Call(callee.name, args, ret_ty="void"))
+        T.evaluate(tvm.ir.Call(callee.name, args, ret_ty="int32"))
         T.evaluate(T.call_extern("void", "relaxkit_fence", pointers[0]))
 
 

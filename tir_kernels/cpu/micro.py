@@ -144,7 +144,7 @@ def _fixed_height(tile: Tile, height: int) -> Subroutine:
         f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
     ) as routine:
         body = _TileProduct(tile, height)
-        with tile.arithmetic.declared():
+        with tile.arithmetic.declared(), routine.out_of_line():
             body.emit()
     schedule = s_tir.Schedule(routine.func)
     for block in body.blocks:
@@ -162,11 +162,11 @@ class _TileProduct:
         self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
         self.segments, self.depth, self.accumulate, self.ahead_step = integers[4:]
         self.blocks: list[str] = []
-        # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
-        dtype = f"{self.math.sum}x{self.lanes}"
-        self.sums = [named("sums", T.alloc_buffer([height], dtype)) for _ in range(tile.vectors)]
 
     def emit(self) -> None:
+        # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
+        dtype = f"{self.math.sum}x{self.lanes}"
+        self.sums = [named("sums", T.alloc_buffer([self.height], dtype)) for _ in range(self.tile.vectors)]
         if isinstance(self.math, Blockwise):
             return self._emit_blockwise(self.math)
         zero = splat(tirx.const(0, self.math.sum), self.lanes)

@@ -31,8 +31,8 @@ from relaxkit.tir_kernels.dims import (
 from relaxkit.tir_kernels.script import Buffer, address, define, scratch, serial, store, when
 
 _TILES_PER_BLOCK = 6
-# Shallow tiles are grouped until a task has this many steps, to pay for finding its place and its scratch.
-_STEPS_PER_TASK = 512
+# Shallow tiles are grouped until a task passes this many weights, to pay for setting it up.
+_WORDS_PER_TASK = 32768
 # A product takes as long as streaming one element does for every this many multiplications.
 _PRODUCTS_PER_ELEMENT = 16
 
@@ -96,7 +96,7 @@ def multiply(
     width, one_block = tile.width, same(depth.blocks, 1)
     panel_words, block_steps = depth.total * width, (depth.header + depth.run) * depth.segments
     split = RowSplit(rows, tile.rows)
-    per_task = _tiles_per_task(depth)
+    per_task = _tiles_per_task(tile, depth)
     single = per_task == 1
     bands = define("bands", most(ceil_div(rows, _band_rows(tile, panels * panel_words)), 1))
     groups = define("groups", ceil_div(split.count, bands * per_task))
@@ -157,10 +157,10 @@ def multiply(
                     writer.write(row, column + panel * part + j, results)
 
 
-def _tiles_per_task(depth: Depth) -> int:
+def _tiles_per_task(tile: Tile, depth: Depth) -> int:
     if not same(depth.blocks, 1):
         return _TILES_PER_BLOCK
-    return min(max(_STEPS_PER_TASK // max(depth.total, 1), 1), 8)
+    return min(max(_WORDS_PER_TASK // max(depth.total * tile.width, 1), 1), 8)
 
 
 def _fits_cache(tile: Tile, weight_words: Dim) -> Any:
