@@ -193,7 +193,8 @@ class _ScoreReader(FormulaReader):
         is_formula = (
             (is_elementwise(node) or node.op == "astype") and view.varies_along(-1) and view.varies_along(-2)
         )
-        known = all(arg.known_shape is not None and arg.dtype for arg in node.args)
+        # TVM misreads bfloat16 through a kernel's flat alias of a tensor.
+        known = all(arg.known_shape is not None and arg.dtype not in ("", "bfloat16") for arg in node.args)
         if not ((is_view or is_formula) and known and len(self.steps) < _LONGEST_MASK):
             return self.operand(node, view)
         if not all((seen := inner(views.whole(arg))) and _is_even(seen) for arg in node.args):

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from tvm import relax
@@ -128,3 +129,13 @@ def test_bfloat16_products():
     feeds = [[*qkv(q, k), np.where(np.tri(q, k), 0, LOWEST).astype("f")] for q, k in LENGTHS]
     built = check_onnx(model, *feeds, precision="bfloat16", tolerance=1e-2)
     assert np.abs(built.run(*feeds[-1])[0] - oracle(model)(*feeds[-1])[0]).max() > 1e-4
+
+
+def test_a_bfloat16_bias_is_widened_outside_the_kernel():
+    op = relax.op
+
+    def body(_, q, bias):
+        return op.matmul(op.nn.softmax(op.matmul(q, q) + op.astype(bias, "float32")), q)
+
+    mod = relax_module(body, q=(20, 20), bias=((20, 20), "bfloat16"))
+    assert fused_whole(check_relax(mod, [rand(20, 20), rand(20, 20, seed=1).astype(ml_dtypes.bfloat16)]))
