@@ -1,12 +1,14 @@
 """Whole models in the Relax VM, beside the same models compiled for the CPU."""
 
 import numpy as np
+import onnx
 import pytest
 import tvm
 from tvm import relax
 from tvm.script import tirx as T
 
 import relaxkit
+from benchmarks.suite import SUITE, model_path
 from relaxkit.passes.record import recording
 from relaxkit.runtime import cuda
 from relaxkit.target import resolve_target
@@ -80,11 +82,12 @@ GENERAL = {
 
 
 @pytest.mark.parametrize("body", GENERAL.values(), ids=GENERAL)
-def test_other_operators(body):
+def test_other_operators(body, capfd):
     proto = model(f"(float[n, m] x) => (float[i0, i1] y) {{ {body} }}", zero=0, one=1, three=[3], half=0.5)
     on_gpu, reference = relaxkit.compile(proto, "cuda"), oracle(proto)
     for x in (rand(0, 3, 300), -rand(0, 3, 300), rand(1, 1, 3), rand(2, 0, 4)):
         assert_same(on_gpu.run({"x": x}), reference.run(None, {"x": x}))
+    assert "Warning" not in capfd.readouterr().err
 
 
 def test_heads_too_wide_for_the_kernel_are_left_to_the_others():
@@ -105,3 +108,14 @@ def test_a_serial_kernel_gets_a_thread():
         builder.emit_func_output(relax.call_tir(builder.add_func(recurrence, "recurrence"), [x], ty))
     (y,) = relaxkit.compile(builder.get(), "cuda").run({"x": np.ones(5, "f")})
     assert y.tolist() == [1, 3, 7, 15, 31]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("float16", 1e-2)])
+def test_minilm(precision, tolerance):
+    case = SUITE[0]
+    on_gpu, reference = (
+        relaxkit.compile(model_path(case.model), "cuda", precision),
+        oracle(onnx.load(model_path(case.model))),
+    )
+    assert_same(on_gpu.run(case.inputs()), reference.run(None, case.inputs()), tolerance)

@@ -17,6 +17,7 @@ def ScheduleForCUDA(target: Target) -> tvm.transform.Pass:
         for name, func in mod.functions_items():
             if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
                 func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
+                func = general.without_scope_pragmas(func)
                 mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
         return mod
 
