@@ -248,7 +248,10 @@ int __tvm_ffi_relaxkit_run(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny
   int status = TVMFFIFunctionCall(args[3].v_obj, args + 4, count - 4, result);
   current = outer;
   if (run.members) dismiss(&run);
-  return status ? status : TVMFFIFunctionCall(args[2].v_obj, NULL, 0, &(TVMFFIAny){0});
+  TVMFFIAny nothing = {0};
+  if (!status) status = TVMFFIFunctionCall(args[2].v_obj, NULL, 0, &nothing);
+  if (nothing.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(nothing.v_obj);
+  return status;
 }
 
 /* Point the hooks of a loaded kernel library here. Other TVM code in the process is not touched. */

@@ -172,20 +172,32 @@ def test_a_pickle_keeps_the_thread_count(model):
 @linux
 def test_memory_is_flat_free_of_page_faults_and_returned(saved):
     script = """
-    inputs = feed(20000)
+    inputs, sizes = feed(20000), np.random.default_rng(0).permutation(2000)[:600]
     relaxkit.load(sys.argv[1]).run(feed(99))
     start = megabytes()
     model = relaxkit.load(sys.argv[1])
     for _ in range(2): output = model.run(inputs)
     peak, faults = megabytes(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     assert peak > start + 40
-    for rows in np.random.default_rng(0).permutation(2000)[:600]:
+    for rows in sizes:
         output = model.run(feed(rows))
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 300
     assert megabytes() < peak + 5
     output = model.run(inputs)
     del model, output
     assert megabytes() < start + 10, (start, megabytes())
+    """
+    run_script(script, saved)
+
+
+@linux
+def test_a_call_leaks_nothing(saved):
+    script = """
+    model, feeds = relaxkit.load(sys.argv[1], threads=1), [feed(1), feed(1), feed(2)]
+    for _ in range(2):
+        before = megabytes()
+        for inputs in feeds * 7000: model.run(inputs)
+    assert megabytes() - before < 0.5, megabytes() - before
     """
     run_script(script, saved)
 
