@@ -95,5 +95,5 @@ def require_same_passes(archive: Archive, options: Options, reason: str) -> None
     if archive.manifest["extra_passes"] != len(options.extra_passes):
         raise RelaxkitError(
             f"{archive.name} must be compiled again ({reason}), and does not hold the extra passes "
-            "it was built with: compile it from its source"
+            "it was built with: give them to relaxkit.load as extra_passes"
         )

@@ -124,14 +124,21 @@ def compile(
     return Model(compiled, options, threads, cache)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None, *, cache: bool = True) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    cache: bool = True,
+    extra_passes: Iterable[Any] = (),
+) -> Model:
     """Read a model written by `Model.save`. The file holds native code, so it must be trusted.
 
     If that code does not suit this CPU or these versions, the model is compiled again from its graph.
+    The file cannot hold `extra_passes`, so that needs the ones it was built with.
     """
     if not isinstance(path, str | os.PathLike):
         raise RelaxkitError(f"expected the path of a .rkx file, got {type(path).__name__}")
-    return _open(Archive.open(path), check_threads(threads), cache)
+    return _open(Archive.open(path), check_threads(threads), cache, extra_passes)
 
 
 def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
@@ -155,11 +162,15 @@ def _reason_to_recompile(archive: Archive) -> str | None:
     return obstacle(archive.manifest["program"]) or (None if "code" in archive else "it holds no code")
 
 
-def _open(archive: Archive, threads: int | None, use_cache: bool) -> Model:
+def _open(archive: Archive, threads: int | None, use_cache: bool, extra_passes: Iterable[Any] = ()) -> Model:
     archive.verify()
     count = threads or default_threads()
     try:
-        options = Options.from_json(archive.manifest["options"])
+        options = Options.checked(**archive.manifest["options"], extra_passes=extra_passes)
+        if options.extra_passes and len(options.extra_passes) != archive.manifest["extra_passes"]:
+            raise RelaxkitError(
+                f"{archive.name} was built with {archive.manifest['extra_passes']} extra passes"
+            )
         if not (reason := _reason_to_recompile(archive)):
             try:
                 return Model(Compiled(archive, count), options, threads, use_cache)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx.helper import make_node
@@ -96,6 +97,16 @@ def test_extra_passes_are_not_silently_dropped(tmp_path):
         relaxkit.load(
             edited(path, tmp_path / "b.rkx", lambda manifest: manifest["versions"].update(tvm="0.1"))
         )
+
+
+def test_extra_passes_can_be_given_again(saved, tmp_path):
+    ran = []
+    extra = tvm.transform.module_pass(lambda mod, _: ran.append(1) or mod, opt_level=0, name="Extra")
+    older = edited(saved, tmp_path / "a.rkx", lambda manifest: manifest.update(versions={}, extra_passes=1))
+    assert_right(relaxkit.load(older, extra_passes=[extra]))
+    assert ran == [1]
+    with pytest.raises(RelaxkitError, match="built with 0 extra passes"):
+        relaxkit.load(saved, extra_passes=[extra])
 
 
 def test_a_model_that_uses_tvms_sort_loads_in_a_new_process(tmp_path):
