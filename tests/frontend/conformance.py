@@ -107,9 +107,12 @@ def table(results):
     for name, (kind, _) in results.items():
         by_operator[operator_of(name)].append(kind)
     totals = collections.Counter(kind for kind, _ in results.values())
+    missing = len(cases()) - len(results)
+    not_run = f" The other {missing:,} have not been run." if missing else ""
     lines = [
-        f"Of the {len(results):,} operator tests in onnx {onnx.__version__}, **{totals['passed']:,} pass**, "
-        f"{totals['refused']} are refused, {totals['wrong']} are wrong and {totals['crashed']} crash.",
+        f"Of the {len(cases()):,} operator tests in onnx {onnx.__version__}, **{totals['passed']:,} pass**, "
+        f"{totals['refused']} are refused, {totals['wrong']} are wrong and {totals['crashed']} crash."
+        + not_run,
         "",
         "| Operator | Passed | Refused | Converter |",
         "| --- | ---: | ---: | --- |",
@@ -163,8 +166,6 @@ def main():
                 print(f"{result[0]} {name}: {' '.join(result[1].split())[:300]}", flush=True)
     totals = collections.Counter(kind for kind, _ in results.values())
     print(dict(totals), f"of {len(cases())}")
-    if options.docs and len(results) < len(cases()):
-        parser.error("the table needs a result for every test")
     if options.docs:
         page = ROOT / "docs" / "onnx.md"
         page.write_text(TABLE.sub(lambda match: match[1] + table(results) + match[2], page.read_text()))
