@@ -5,23 +5,12 @@ Inputs are made up from --dim unless files are given. Sizes that are left out ar
 
 import argparse
 import json
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from relaxkit.cli import _common
+from relaxkit.cli import _common, _timing
 from relaxkit.errors import RelaxkitError
-
-_ROUNDS = 5
-_SETTLE_SECONDS = 0.1  # For the other runtime's workers to stop spinning.
-
-
-def _seconds(text: str) -> float:
-    if not 0 < float(text) < float("inf"):
-        raise argparse.ArgumentTypeError(f"expected a number above zero, got {text!r}")
-    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_input_arguments(parser)
     _common.add_dim_argument(parser)
     parser.add_argument("--compare", action="store_true", help="also check against and time ONNX Runtime")
-    parser.add_argument("--seconds", type=_seconds, default=2.0, help="spent on each runtime (default: 2)")
+    parser.add_argument(
+        "--seconds", type=_timing.seconds, default=2.0, help="spent on each runtime (default: 2)"
+    )
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="print JSON, or write it to FILE"
     )
@@ -48,41 +39,6 @@ def _onnxruntime(path: str, threads: int, inputs: Mapping[str, Any]) -> Callable
     except Exception as error:  # Its errors share no base class.
         raise RelaxkitError(f"ONNX Runtime cannot run {path}: {error}") from error
     return lambda: session.run(None, inputs)
-
-
-def _relative_error(ours: Any, theirs: Any) -> float:
-    """The largest difference over the largest value; 1 where shapes, NaNs or infinities differ."""
-    import numpy as np
-
-    ours, theirs = ours.astype(float), theirs.astype(float)
-    if ours.shape != theirs.shape:
-        return 1.0
-    finite = np.isfinite(ours) & np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-        return 1.0
-    return float(
-        abs(ours[finite] - theirs[finite]).max(initial=0) / (abs(theirs[finite]).max(initial=0) or 1)
-    )
-
-
-def _time(calls: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, dict[str, float]]:
-    """Rounds are interleaved, so that a change in the machine's speed falls on every runtime."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            time.sleep(_SETTLE_SECONDS * (len(calls) > 1))
-            call()
-            now = time.perf_counter()
-            end = now + seconds / _ROUNDS
-            while now < end:
-                start = time.perf_counter()
-                call()
-                now = time.perf_counter()
-                samples[name].append((now - start) * 1e3)
-    return {
-        name: {"median_ms": statistics.median(ms), "p90_ms": sorted(ms)[len(ms) * 9 // 10], "runs": len(ms)}
-        for name, ms in samples.items()
-    }
 
 
 def _print(report: Mapping[str, Any]) -> None:
@@ -112,8 +68,8 @@ def run(args: argparse.Namespace) -> None:
         outputs = model.run(inputs)
         if args.compare:
             calls["onnxruntime"] = _onnxruntime(args.model, model.threads, inputs)
-            report["relative_error"] = max(map(_relative_error, outputs, calls["onnxruntime"]()))
-        report |= _time(calls, args.seconds)
+            report["relative_error"] = max(map(_timing.relative_error, outputs, calls["onnxruntime"]()))
+        report |= _timing.interleaved(calls, args.seconds)
     if args.compare:
         report["speedup"] = report["onnxruntime"]["median_ms"] / report["relaxkit"]["median_ms"]
     if args.json == "-":

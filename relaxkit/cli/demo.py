@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from relaxkit.cli import _common, bench
+from relaxkit.cli import _common, _timing
 from relaxkit.errors import RelaxkitError
 
 _LAYERS, _WIDTH, _HEADS, _HIDDEN, _LENGTH = 2, 256, 4, 1024, 64
@@ -81,7 +81,7 @@ def _stock_tvm(model: Any, x: Any) -> Callable[[], Any]:
 
 
 def _checked(runtime: str, result: Any, expected: Any) -> float:
-    if (error := bench._relative_error(result, expected)) > _TOLERANCE:
+    if (error := _timing.relative_error(result, expected)) > _TOLERANCE:
         raise RelaxkitError(f"{runtime}'s result is off by {error:.1e}, more than {_TOLERANCE:g}")
     return error
 
@@ -115,7 +115,7 @@ def run(args: argparse.Namespace) -> None:
     with _common.progress("timing"):
         calls = {"relaxkit": lambda: model.run(inputs), "stock TVM": _stock_tvm(source, inputs["x"])}
         _checked("stock TVM", calls["stock TVM"]()[0], expected)
-        ours, stock = (times["median_ms"] for times in bench._time(calls, 1.0).values())
+        ours, stock = (times["median_ms"] for times in _timing.interleaved(calls, 1.0).values())
     print(f"\nMedian time for batch 1, length {_LENGTH}:")
     print(f"  stock TVM {stock:8.2f} ms  (its default pipeline: untuned loops, on one thread)")
     print(f"  relaxkit  {ours:8.2f} ms  (threads: {model.threads}), {stock / ours:.0f}× as fast")

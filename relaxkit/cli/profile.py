@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from relaxkit.cli import _common
-from relaxkit.cli.bench import _seconds
+from relaxkit.cli._timing import seconds
 from relaxkit.errors import RelaxkitError
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_model_arguments(parser)
     _common.add_input_arguments(parser)
     _common.add_dim_argument(parser)
-    parser.add_argument("--seconds", type=_seconds, default=1.0, help="spent on timing (default: 1)")
+    parser.add_argument("--seconds", type=seconds, default=1.0, help="spent on timing (default: 1)")
     parser.add_argument("--sites", action="store_true", help="a row for each call, in running order")
     parser.add_argument("--trace", metavar="FILE", help="also write one run as a Chrome trace")
 
