@@ -12,7 +12,7 @@ test: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
-test-slow: .venv/.test .venv/.bench .venv/.export .venv/.ray
+test-slow: .venv/.test-slow
 	$(BIN)/pytest -q -m slow
 
 bench: .venv/.bench .venv/.export

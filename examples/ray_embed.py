@@ -1,9 +1,11 @@
 """Embed each line of a text file with Ray Data. The model is compiled once and pickled to the workers.
 
-    pip install "relaxkit[ray,generate]"
+    pip install ".[ray,generate]"
     python examples/ray_embed.py model.onnx tokenizer.json lines.txt embeddings/
 
 The model is a sentence encoder such as Xenova/all-MiniLM-L6-v2. The result is a folder of Parquet files.
+When it starts, Ray itself asks the clouds' metadata servers where it runs; tests/runtime/test_ray.py shows
+how to prevent that.
 """
 
 import argparse
