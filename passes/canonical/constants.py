@@ -29,6 +29,8 @@ def fold_view(graph: Graph, node: Node) -> Expr:
     sources = node.args[0].args if is_part else node.args
     if len(sources) != 1 or not _foldable(node, sources):
         return None
+    if _is_tied_output_layer(node):
+        return None
     view = views.apply(node, views.whole(sources[0]))
     strides = [view.stride(axis) for axis in range(len(node.shape))] if view else [None]
     if view is None or not is_static(view.start, *strides):
@@ -36,6 +38,14 @@ def fold_view(graph: Graph, node: Node) -> Expr:
     return derive(
         weight_transforms.strided, sources[0].expr, shape=node.shape, strides=strides, start=view.start
     )
+
+
+def _is_tied_output_layer(node: Node) -> bool:
+    """The transpose of an embedding table is left for the lowering, which can then share the two."""
+    user = node.only_user
+    if node.op != "permute_dims" or len(node.shape) != 2 or user is None or user.op != "matmul":
+        return False
+    return user.args[1] is node and any(other.op == "take" for other in node.args[0].users)
 
 
 def fold_arithmetic(graph: Graph, node: Node) -> Expr:

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -5,6 +7,7 @@ from tvm import relax
 from tvm.script import relax as R
 from tvm.script import tirx as T
 
+import relaxkit
 from relaxkit import passes
 from tests.support import (
     HOST,
@@ -163,3 +166,14 @@ def test_a_slice_that_is_both_the_input_and_the_residual():
 def test_a_product_over_nothing_is_zero():
     built = build(relax_module(lambda _, x, w: op.matmul(x, w) + B, x=(3, 0), w=(0, 19)))
     close(built.run(rand(3, 0), rand(0, 19))[0], np.tile(rand(19), (3, 1)))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_embedding_that_is_also_the_output_layer_is_held_once(tied):
+    text = f"""(int64[B,S] i) => (float[B,S,3001] y) {{
+        e = Gather(w, i)  h = Relu(e)  t = Transpose({"w" if tied else "v"})  y = MatMul(h, t) }}"""
+    model = onnx_model(text, w=rand(3001, 24), v=rand(3001, 24, seed=1))
+    built = check_onnx(model, [np.array([[0, 3000, -1], [64, 63, 7]])])
+    assert built.kernels == ["packed_lookup"] * tied + ["linear"]
+    executable = relax.build(relaxkit.from_onnx(model), HOST, relax_pipeline=relaxkit.get_pipeline(HOST))
+    assert len(re.findall(r"\[(3001, 24|\d+, 24, \d+)\]", executable.stats())) == 2 - tied
