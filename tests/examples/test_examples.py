@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+# The Ray example needs an extra and a model: it has a slow test of its own.
+EXAMPLES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem != "ray_embed")
 
 
 def test_there_are_examples():
