@@ -13,7 +13,7 @@ test: .venv/.test
 	$(BIN)/pytest -q -n auto --maxprocesses 8
 
 test-slow: .venv/.test-slow
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -o faulthandler_timeout=0
 
 bench: .venv/.bench .venv/.export
 	$(BIN)/python -m benchmarks.kernels

@@ -24,26 +24,6 @@ def Schedule(target: Target) -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="ScheduleForCPU")
 
 
-def InlineLetsOverBFloat16() -> tvm.transform.Pass:
-    """TVM's bfloat16 legalization skips the value of a Let, which then reads the bits as an integer."""
-
-    def inline(let: tirx.Let) -> object:
-        found: list[bool] = []
-        tvm_ffi.structural_walk(let.value, (tvm.ir.Expr, lambda e: found.append("bfloat16" in str(e.ty))))
-        if not any(found):
-            return let
-        return tvm_ffi.structural_map(
-            let.body, (tirx.Var, lambda var: let.value if var.same_as(let.var) else var)
-        )
-
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        if not any(tirx.is_buffer_var(p) and p.ty.dtype == "bfloat16" for p in func.params):
-            return func
-        return func.with_body(tvm_ffi.structural_map(func.body, (tirx.Let, inline)))
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="InlineLetsOverBFloat16")
-
-
 def KeepSubroutinesPrivate() -> tvm.transform.Pass:
     """TVM exports every PrimFunc, which would make each call of the micro-kernel a packed call."""
 

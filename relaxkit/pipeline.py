@@ -14,12 +14,8 @@ from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.isolate_unfusable import IsolateUnfusable
 from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
-from relaxkit.passes.schedule import (
-    DropUnusedKernels,
-    InlineLetsOverBFloat16,
-    KeepSubroutinesPrivate,
-    Schedule,
-)
+from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
+from relaxkit.passes.store_lets import StoreLets
 
 _PRECISIONS = {"llvm": ("float32", "bfloat16", "int8"), "cuda": ("float32", "float16")}
 
@@ -73,7 +69,7 @@ def get_pipeline(
         relax.transform.FuseTIR(),
         DropUnusedKernels(),
         Schedule(target),
-        InlineLetsOverBFloat16(),
+        StoreLets(target),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),

@@ -6,10 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, te
 
 import relaxkit
-from tests.support import HOST, build, check_relax, rand, relax_module
+from relaxkit.passes.store_lets import StoreLets
+from tests.support import HOST, build, check_relax, close, rand, relax_module
 
 op = relax.op
 BODIES = {
@@ -33,7 +34,7 @@ def test_operators_are_right_threaded_and_vectorized(name):
     lowered = relaxkit.get_pipeline(HOST)(mod)
     kernels = {name: func for name, func in lowered.functions_items() if isinstance(func, tvm.tirx.PrimFunc)}
     code = tvm.tirx.build(tvm.IRModule(kernels), HOST).inspect_source("ll")
-    assert re.search(r"load <\d+ x float>", code) and not re.search(r"llvm\.(exp|tanh)|@erff", code)
+    assert re.search(r"load <\d+ x float>", code) and not re.search(r"llvm\.(exp|tanh)\.|@erff", code)
     assert "TVMBackendParallelLaunch" in code
 
 
@@ -59,3 +60,43 @@ def test_bfloat16_inside_a_kernel_is_still_rounded():
     mod = relax_module(lambda _, x: op.nn.relu(op.astype(op.astype(x, "bfloat16"), "float32")), x=(40,))
     wanted = np.maximum(rand(40).astype(ml_dtypes.bfloat16).astype("float32"), 0)
     np.testing.assert_array_equal(build(mod).run(rand(40))[0], wanted)
+
+
+HEADS = {
+    "alone": (lambda x, w: x, lambda x, w: x),
+    "in an epilogue": (op.matmul, np.matmul),
+    "behind a guard": (
+        lambda x, w: op.concat([x, op.tanh(w)]),
+        lambda x, w: np.concatenate([x, np.tanh(w)]),
+    ),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("length", [3, 80])
+def test_a_chain_of_activations_compiles(head, length):
+    """Written out at every use, each link would multiply the size of the expression."""
+
+    def body(emit, x, w):
+        y = emit(HEADS[head][0](x, w))
+        for _ in range(length):
+            y = emit(op.tanh(y))
+        return y
+
+    x, w = rand(5, 19), rand(19, 19)
+    wanted = HEADS[head][1](x, w)
+    for _ in range(length):
+        wanted = np.tanh(wanted)
+    close(build(relax_module(body, x=("n", 19), w=(19, 19))).run(x, w)[0], wanted)
+
+
+def test_a_named_value_stays_behind_its_guard():
+    x, named = te.placeholder((8,)), tvm.tirx.Var("named", "float32")
+
+    def element(i):  # Reading this far outside would crash.
+        return tvm.tirx.if_then_else(i < 1, tvm.tirx.Let(named, x[i * (1 << 27)], named * named), 7.0)
+
+    mod = StoreLets(HOST)(tvm.IRModule({"main": te.create_prim_func([x, te.compute((8,), element)])}))
+    out = tvm.runtime.empty((8,), "float32")
+    tvm.compile(mod, HOST).jit()["main"](tvm.runtime.tensor(np.full(8, 3, "float32")), out)
+    assert "Let" not in mod.script() and out.numpy().tolist() == [9, *[7] * 7]

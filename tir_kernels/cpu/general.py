@@ -23,6 +23,8 @@ Loop = Any
 # With fewer outer iterations than this, the innermost axis is shared among the threads too.
 _ENOUGH_TASKS = 64
 _VECTORS_PER_TASK = 16
+# A longer chain of functions gains nothing from being one expression, and nests too deeply to compile.
+_MOST_CALLS = 12
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
@@ -84,6 +86,8 @@ def _inline(sch: s_tir.Schedule, block: Block) -> bool:
             "if_then_else" not in c.op.name for c in _find(value, tvm.ir.Call)
         )
         if costly and not same(_size(producer), _size(consumers[0])):
+            return False
+        if costly and len(_find(consumers[0].body, tvm.ir.Call)) >= _MOST_CALLS:
             return False
     try:
         sch.compute_inline(block)
