@@ -1,4 +1,4 @@
-"""Keep the named values of an expression in local cells, which the code generator turns into registers.
+"""Keep the named values of an expression in small cells, which the code generator turns into registers.
 
 TVM's analyzer writes a Let's value out at every use, so a chain such as tanh(tanh(tanh(x))) would take
 hours to compile. Its bfloat16 legalization also skips a Let's value, and then reads the bits as an integer.
@@ -17,6 +17,9 @@ from relaxkit.tir_kernels.script import Buffer, Expr, span
 def StoreLets(target: Target) -> tvm.transform.Pass:
     """Replace each floating-point Let in a stored value. It must run after scheduling."""
 
+    # On a CPU, only small "global" buffers stay off the heap.
+    scope = "local" if target.kind.name == "cuda" else "global"
+
     def visit_block(block: s_tir.SBlock, mutator: Any) -> s_tir.SBlock:
         reduces = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
         # TVM only reduces across GPU threads where the block is a single store.
@@ -25,13 +28,13 @@ def StoreLets(target: Target) -> tvm.transform.Pass:
     def visit_loop(loop: tirx.For, mutator: Any) -> tirx.Stmt:
         if loop.kind != tirx.ForKind.VECTORIZED:
             return mutator.default_mutate(loop)
-        return _Cells(loop).rewrite(loop) if isinstance(loop.extent, tirx.IntImm) else loop
+        return _Cells(scope, loop).rewrite(loop) if isinstance(loop.extent, tirx.IntImm) else loop
 
     def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
         visitors = [
             (s_tir.SBlock, visit_block),
             (tirx.For, visit_loop),
-            (tirx.BufferStore, lambda store, _: _Cells(None).rewrite(store)),
+            (tirx.BufferStore, lambda store, _: _Cells(scope, None).rewrite(store)),
         ]
         return func.with_body(tvm_ffi.structural_mutate(func.body, visitors)) if _lets(func.body) else func
 
@@ -47,8 +50,8 @@ def _lets(node: Any) -> list[tirx.Let]:
 class _Cells:
     """The cells of one store, or of one vector loop: there a cell has a place for each lane."""
 
-    def __init__(self, vector_loop: tirx.For | None) -> None:
-        self.loop = vector_loop
+    def __init__(self, scope: str, vector_loop: tirx.For | None) -> None:
+        self.scope, self.loop = scope, vector_loop
         self.allocations: list[tirx.Stmt] = []
         self.loads: dict[tirx.Var, Expr] = {}
 
@@ -65,7 +68,7 @@ class _Cells:
     def _new(self, value: Expr) -> tuple[Buffer, list[Expr]]:
         dtype = tvm_ffi.dtype(str(value.ty.dtype))
         lanes = dtype.lanes if self.loop is None else self.loop.extent.value
-        cell = tirx.decl_buffer([lanes], str(dtype.with_lanes(1)), "named", scope="local")
+        cell = tirx.decl_buffer([lanes], str(dtype.with_lanes(1)), "named", scope=self.scope)
         self.allocations.append(tirx.AllocBuffer(cell))
         return cell, [span(0, lanes) if self.loop is None else self.loop.loop_var - self.loop.min]
 

@@ -36,6 +36,7 @@ def test_operators_are_right_threaded_and_vectorized(name):
     code = tvm.tirx.build(tvm.IRModule(kernels), HOST).inspect_source("ll")
     assert re.search(r"load <\d+ x float>", code) and not re.search(r"llvm\.(exp|tanh)\.|@erff", code)
     assert "TVMBackendParallelLaunch" in code
+    assert name != "choice" or "AllocWorkspace" not in code  # Named values are registers.
 
 
 def test_other_types_and_indexes_of_extremes():

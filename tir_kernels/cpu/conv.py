@@ -62,11 +62,13 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
             is_pointwise = window.kernel == window.strides == (1, 1)
             return (group * window.batch * height * width + (row if is_pointwise else pixel)) * pixel_words
 
+        # Groups that end with a panel are one product, whose panels read different images.
+        joined = groups if outputs % tile.width == 0 else 1
         multiply(
             tile,
-            batches=groups,
+            batches=groups // joined,
             rows=product([window.batch, *window.out_size]),
-            columns=outputs,
+            columns=outputs * joined,
             depth=depth,
             left=image,
             row_offset=row_offset,
@@ -74,6 +76,7 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
             batch_offset=lambda group: group * (panels * depth.total * tile.width),
             writer=writer,
             place=lambda group, row: (row, group * outputs),
+            panel_offset=lambda panel: row_offset(panel // panels, 0) if joined > 1 else 0,
         )
     return kernel.module
 

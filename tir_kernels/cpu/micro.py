@@ -140,16 +140,20 @@ def _any_height(tile: Tile) -> Subroutine:
 
 @functools.cache
 def _fixed_height(tile: Tile, height: int) -> Subroutine:
-    with Subroutine(
-        f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
-    ) as routine:
+    name = f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
+    with Subroutine(f"{name}_sums") as inner:
         body = _TileProduct(tile, height)
-        with tile.arithmetic.declared(), routine.out_of_line():
+        with tile.arithmetic.declared():
             body.emit()
-    schedule = s_tir.Schedule(routine.func)
+    schedule = s_tir.Schedule(inner.func)
     for block in body.blocks:
         schedule.unroll(schedule.get_loops(schedule.get_sblock(block))[-1])
-    routine.func = schedule.mod["main"]
+    inner.func = schedule.mod["main"]
+    # Two routines, or TVM would allocate the sums outside the scope, and so in memory.
+    with Subroutine(name) as routine:
+        args = _arguments(tile.arithmetic)
+        with routine.out_of_line():
+            call(inner, *(buffer.data for buffer in args[:5]), *args[5:])
     return routine
 
 

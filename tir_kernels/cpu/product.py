@@ -4,8 +4,6 @@ Weights are packed into panels one tile wide. Consecutive tasks go down the rows
 stays in L2 while they prefetch the next; so each thread reads its own share of the weights, once.
 """
 
-# Where a panel is too deep for L2, this many tiles share each block of it.
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +28,10 @@ from relaxkit.tir_kernels.dims import (
 )
 from relaxkit.tir_kernels.script import Buffer, address, define, scratch, serial, store, when
 
+# Where a panel is too deep for L2, this many tiles share each block of it.
 _TILES_PER_BLOCK = 6
+# Shallow panels go side by side up to this many columns.
+_COLUMNS_ABREAST = 128
 # Shallow tiles are grouped until a task passes this many weights, to pay for setting it up.
 _WORDS_PER_TASK = 32768
 # A product takes as long as streaming one element does for every this many multiplications.
@@ -85,18 +86,20 @@ def multiply(
     batch_offset: Callable[[Dim], Dim],
     writer: Writer,
     place: Callable[[Dim, Dim], tuple[Dim, Dim]] = lambda _, row: (row, 0),
+    panel_offset: Callable[[Dim], Dim] = lambda _: 0,
     products: int = 1,
 ) -> None:
-    """Emit `batches` products. Row r of batch b starts at word `row_offset(b, r)` of `left`,
-    and its panels at word `batch_offset(b)` of `right`. It goes to the writer's row and first column
-    `place(b, r)`. With several `products`, each has its part of every panel, and the epilogue gets them all.
+    """Emit `batches` products. Under panel p, row r of batch b starts at word `row_offset(b, r)` +
+    `panel_offset(p)` of `left`; the panels start at word `batch_offset(b)` of `right`. The result goes to the
+    writer's row and first column `place(b, r)`. With several `products`, each has its part of every panel,
+    and the epilogue gets them all.
     """
     part = tile.width // products
     panels, static = ceil_div(columns, part), is_static(columns)
     width, one_block = tile.width, same(depth.blocks, 1)
     panel_words, block_steps = depth.total * width, (depth.header + depth.run) * depth.segments
-    split = RowSplit(rows, tile.rows)
-    per_task = _tiles_per_task(tile, depth)
+    split, abreast = RowSplit(rows, tile.rows), _panels_abreast(tile, depth, panels)
+    per_task = _tiles_per_task(tile, depth, abreast)
     single = per_task == 1
     bands = define("bands", most(ceil_div(rows, _band_rows(tile, panels * panel_words)), 1))
     groups = define("groups", ceil_div(split.count, bands * per_task))
@@ -107,20 +110,22 @@ def multiply(
     rows_first = is_static(batches * panels * panel_words) and _fits_cache(
         tile, batches * panels * panel_words
     )
-    extents = [bands, batches, panels, groups] if rows_first else [batches, bands, panels, groups]
+    extents = [*([bands, batches] if rows_first else [batches, bands]), ceil_div(panels, abreast), groups]
     for task in tasks(product(extents), work // _PRODUCTS_PER_ELEMENT):
-        batch, band, panel, group = (define("at", i) for i in unravel(task, extents))
+        batch, band, stripe, group = (define("at", i) for i in unravel(task, extents))
         batch, band = (band, batch) if rows_first else (batch, band)
-        share = band * groups + group
+        share, first_panel = band * groups + group, stripe * abreast
         first = define("first", share if single else share * split.count // (bands * groups))
         last = least(share + 1, split.count) if single else (share + 1) * split.count // (bands * groups)
         count = define("count", last - first)
-        weights = define("weights", batch_offset(batch) + panel * panel_words)
+        across = (
+            abreast if same(panels % abreast, 0) else define("across", least(abreast, panels - first_panel))
+        )
+        weights = define("weights", batch_offset(batch) + first_panel * panel_words)
         sharers = groups * per_task if one_block else most(count, 1)
         ahead_step = define("ahead_step", least(ceil_div(4 * width, sharers), 64 * tile.prefetches))
-        sums = scratch("sums", (1 if one_block else per_task) * tile.rows * width, tile.arithmetic.result)
-        whole_panels = static and columns % part == 0
-        kept = part if whole_panels else define("kept", least(part, columns - panel * part))
+        tile_size = tile.rows * width
+        sums = scratch("sums", (abreast if one_block else per_task) * tile_size, tile.arithmetic.result)
         offsets = scratch("offsets", tile.rows, "int64")
 
         with serial(depth.blocks) as block, serial(count) as t:
@@ -129,38 +134,49 @@ def multiply(
                 store(offsets, i, row_offset(batch, start + i))
                 with when(block == as_expr(depth.blocks - 1)):
                     row, column = place(batch, start + i)
-                    writer.prefetch(row, column + panel * part, part)
-            slot = 0 if one_block else t * tile.rows
+                    writer.prefetch(row, column + first_panel * part, abreast * part)
+            slot = 0 if one_block else t
             here = weights + block * block_steps * width
             run = depth.run if depth.segments > 1 else least(depth.run, depth.total - block * depth.run)
-            upcoming = here + (depth.header + run) * depth.segments * width
+            upcoming = here + (depth.header + run) * depth.segments * width * abreast
             if not one_block:  # The next task starts this panel again, unless it is the band's last.
                 upcoming = choose(tirx.all(block == depth.blocks - 1, group < groups - 1), weights, upcoming)
             ahead = least((group * per_task + t if one_block else t) * ahead_step // 4, width) * block_steps
-            tile.multiply(
-                height,
-                address(left, block * depth.block_stride * tile.arithmetic.elements_per_word),
-                offsets,
-                address(right, here),
-                address(sums, slot * width),
-                run,
-                segments=depth.segments,
-                a_segment=depth.segment_stride,
-                accumulate=block,
-                ahead=address(right, upcoming + ahead),
-                ahead_step=ahead_step,
-            )
-            with when(block == as_expr(depth.blocks - 1)), serial(height) as i:
-                (row, column), line = place(batch, start + i), (slot + i) * width
+            with serial(across) as p:
+                left_word = block * depth.block_stride + panel_offset(first_panel + p)
+                tile.multiply(
+                    height,
+                    address(left, left_word * tile.arithmetic.elements_per_word),
+                    offsets,
+                    address(right, here + p * panel_words),
+                    address(sums, (slot + p) * tile_size),
+                    run,
+                    segments=depth.segments,
+                    a_segment=depth.segment_stride,
+                    accumulate=block,
+                    ahead=address(right, upcoming + ahead + p * panel_words),
+                    ahead_step=ahead_step,
+                )
+            with when(block == as_expr(depth.blocks - 1)), serial(height) as i, serial(across) as p:
+                (row, column), line = place(batch, start + i), (slot + p) * tile_size + i * width
+                done = (first_panel + p) * part
+                kept = part if static and columns % part == 0 else define("kept", least(part, columns - done))
                 for j in elements(kept, writer.lanes, static and columns % writer.lanes == 0):
-                    results = [sums[line + p * part + j] for p in range(products)]
-                    writer.write(row, column + panel * part + j, results)
+                    writer.write(row, column + done + j, [sums[line + n * part + j] for n in range(products)])
 
 
-def _tiles_per_task(tile: Tile, depth: Depth) -> int:
+def _panels_abreast(tile: Tile, depth: Depth, panels: Dim) -> int:
+    """Panels that share a tile's rows while those are in L1, and the work of finding them."""
+    if not (same(depth.blocks, 1) and is_static(panels, depth.total) and panels):
+        return 1
+    fitting = min(block_words(tile) // max(depth.total, 1), _COLUMNS_ABREAST // tile.width)
+    return ceil_div(panels, ceil_div(panels, max(fitting, 1)))
+
+
+def _tiles_per_task(tile: Tile, depth: Depth, abreast: int) -> int:
     if not same(depth.blocks, 1):
         return _TILES_PER_BLOCK
-    return min(max(_WORDS_PER_TASK // max(depth.total * tile.width, 1), 1), 8)
+    return min(max(_WORDS_PER_TASK // max(depth.total * tile.width * abreast, 1), 1), 8)
 
 
 def _fits_cache(tile: Tile, weight_words: Dim) -> Any:
