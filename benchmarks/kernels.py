@@ -27,6 +27,11 @@ _SIDE = 1024
 _random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 
 
+def _aligned(shape: tuple[int, int]) -> np.ndarray:
+    """Random values that no runtime has to copy. NumPy's own arrays are aligned only by chance."""
+    return np.from_dlpack(tvm.runtime.tensor(_random(shape)))
+
+
 def _model(text: str, **weights: np.ndarray) -> onnx.ModelProto:
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> g {text}')
     model.graph.initializer.extend(
@@ -74,7 +79,7 @@ def _linear_rows(threads: int, time: Callable[..., dict[str, float]]) -> list[di
             peers.onnxruntime(graph.SerializeToString(), threads),
         )
         for m in _ROWS:
-            inputs = {"x": _random((m, k))}
+            inputs = {"x": _aligned((m, k))}
             checked_error("Linear+ReLU", model.run(inputs)[0], peer(inputs))
             seconds = time(
                 {
@@ -110,8 +115,7 @@ def _square_rows(threads: int, time: Callable[..., dict[str, float]]) -> list[di
         ("Add", np.add, lambda a, b: te.compute(a.shape, lambda i, j: a[i, j] + b[i, j])),
         ("MatMul", np.matmul, lambda a, b: te.compute(a.shape, lambda i, j: te.sum(a[i, k] * b[k, j], k))),
     ]:
-        # Views of TVM tensors are aligned, so no runtime has to copy them.
-        inputs = {name: np.from_dlpack(tvm.runtime.tensor(_random((_SIDE, _SIDE)))) for name in "ab"}
+        inputs = {name: _aligned((_SIDE, _SIDE)) for name in "ab"}
         model = relaxkit.compile(
             _model(f"({square} a, {square} b) => ({square} y) {{ y = {op}(a, b) }}"), threads=threads
         )

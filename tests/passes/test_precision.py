@@ -85,6 +85,15 @@ def test_integer_products_are_exact(left, right, target):
     assert built.fused == ["fused_quantized_linear"] and "linear" in built.kernels
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("largest", [64, 65])
+def test_weights_at_the_edge_of_a_16_bit_sum_are_exact(largest, target):
+    w, x = bytes_of("int8", 67, 21) // 2, bytes_of("uint8", 9, 67)
+    w[:, 0], w[:, 1], x[0] = largest, -largest, 255
+    model = onnx_model("(uint8[M,67] x) => (int32[M,21] y) { y = MatMulInteger(x, w) }", w=w)
+    np.testing.assert_array_equal(build(relaxkit.from_onnx(model), target).run(x)[0], x.astype("int32") @ w)
+
+
 def test_dynamic_quantization_with_its_rescaling():
     text = """(float[M,50] x) => (float[M,20] y) {
         q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)  f = Cast<to=1>(p)

@@ -11,7 +11,7 @@ from typing import ClassVar
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.loops import elements
+from relaxkit.tir_kernels.cpu.loops import elements, splat
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import Dim, ceil_div
 from relaxkit.tir_kernels.script import Buffer, Expr, scratch, serial, store
@@ -150,11 +150,27 @@ class BFloat16(Arithmetic):
 class Int8(Arithmetic):
     """Fours of bytes, summed exactly in int32. The weights are signed; `left_dtype` is what suits them."""
 
+    # Whether no weight is beyond ±64: two products then add up in 16 bits.
+    small_weights: bool = False
+
     word, sum, result, element, per_step = "int32", "int32", "int32", "uint8", 4
 
     @property
     def name(self) -> str:
-        return "i8"
+        return "i7" if self.adds_pairs else "i8"
+
+    @property
+    def adds_pairs(self) -> bool:
+        """Whether `dot` is `dot_by_pairs`."""
+        return self.small_weights and self.has_pair_products and not self.is_native
+
+    @property
+    def has_pair_products(self) -> bool:
+        return ("avx512bw" if self.lanes == 16 else "avx2") in self.machine.features
+
+    @property
+    def spare_registers(self) -> int:
+        return 1 if self.adds_pairs else super().spare_registers
 
     @property
     def mixed_signs(self) -> bool:
@@ -176,19 +192,31 @@ class Int8(Arithmetic):
 
     def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
         """`a` is the unsigned one, if either is."""
-        lanes, features = self.lanes, self.machine.features
+        lanes = self.lanes
         if self.is_native:
             name = f"x86.avx512.vpdpbusd.{32 * lanes}" if self.mixed_signs else "aarch64.neon.sdot"
             operands = self._as("int8", a, 4), self._as("int8", b, 4)
             return T.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.{name}", total, *operands)
-        if ("avx512bw" if lanes == 16 else "avx2") in features:
-            # Even and odd bytes as 16-bit pairs: the 8-bit instruction would saturate.
-            name = "llvm.x86.avx512.pmaddw.d.512" if lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        if self.adds_pairs:
+            return self.dot_by_pairs(total, a, b)
+        if self.has_pair_products:
+            # Even and odd bytes as 16-bit values: a pair of 8-bit products could saturate.
             unsigned, signed = self._as("uint16", a, 2), self._as("int16", b, 2)
             for left, right in ((unsigned << 8 >> 8, signed << 8 >> 8), (unsigned >> 8, signed >> 8)):
-                total += T.call_llvm_pure_intrin(f"int32x{lanes}", name, self._as("int16", left, 2), right)
+                total += self._dot_16_bits(self._as("int16", left, 2), right)
             return total
         left = self._as("uint32", a) if self.mixed_signs else a
         for shift in (0, 8, 16, 24):
             total += self._as("int32", left << shift >> 24) * (b << shift >> 24)
         return total
+
+    def dot_by_pairs(self, total: Expr, unsigned: Expr, signed: Expr) -> Expr:
+        """On x86, for operands whose neighbouring products add up without saturating 16 bits."""
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
+        operands = self._as("int8", unsigned, 4), self._as("int8", signed, 4)
+        pairs = T.call_llvm_pure_intrin(f"int16x{2 * self.lanes}", name, *operands)
+        return total + self._dot_16_bits(pairs, splat(tirx.const(1, "int16"), 2 * self.lanes))
+
+    def _dot_16_bits(self, a: Expr, b: Expr) -> Expr:
+        name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+        return T.call_llvm_pure_intrin(f"int32x{self.lanes}", name, a, b)

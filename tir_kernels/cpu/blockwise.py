@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, Int8
 from relaxkit.tir_kernels.cpu.loops import fold_lanes, load, splat
@@ -62,7 +63,8 @@ class Blockwise(Arithmetic):
 class BlockInt8(Blockwise):
     """Both sides rounded to ±127 with a scale for each block, so one outlier blurs only its own block.
 
-    On x86 the weights are stored plus 128, and the left header holds the sum that takes that off again.
+    x86 wants one side unsigned. On AVX2 the left's signs move to the weights; otherwise the weights are
+    stored plus 128, and the left header holds the sum that takes that off again.
     """
 
     sum, per_step, speed, left_header, right_header = "int32", 4, 3, 2, 1
@@ -77,10 +79,22 @@ class BlockInt8(Blockwise):
 
     @property
     def weight_offset(self) -> int:
-        return 128 if Int8(self.machine).mixed_signs else 0
+        return 128 if Int8(self.machine).mixed_signs and not self._moves_signs else 0
+
+    @property
+    def spare_registers(self) -> int:
+        return 3 if self._moves_signs else super().spare_registers
+
+    @property
+    def _moves_signs(self) -> bool:
+        return self.lanes == 8 and "avx2" in self.machine.features and not self.is_native
 
     def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
-        return Int8(self.machine).dot(total, b, a)
+        if not self._moves_signs:
+            return Int8(self.machine).dot(total, b, a)
+        a, b = self._as("int8", a, 4), self._as("int8", b, 4)
+        size, weights = (T.call_llvm_pure_intrin("int8x32", "llvm.x86.avx2.psign.b", x, a) for x in (a, b))
+        return Int8(self.machine).dot_by_pairs(total, size, weights)
 
     def initial(self, left: list[Expr]) -> Expr:
         return left[1]

@@ -37,11 +37,13 @@ def lower_dynamic_quantize(site: Site) -> Expr:
 
 @register_kernel("quantized")
 def lower_quantized(site: Site) -> Expr:
-    node, math = site.find("matmul", *CONVOLUTIONS), Int8(Machine.of(site.target))
+    node = site.find("matmul", *CONVOLUTIONS)
     x, weights = map(Centred.read, node.args)
     is_conv, columns = node.op != "matmul", node.shape[-1]
     window = read_window(node, site.result.shape) if is_conv else None
     _require_plain(node, x, weights)
+    signed = weights.values.array.astype(np.int16) - (128 if weights.values.dtype == "uint8" else 0)
+    math = Int8(Machine.of(site.target), small_weights=bool(np.abs(signed).max() <= 64))
     announced(math)
 
     image = (
