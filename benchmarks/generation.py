@@ -33,8 +33,9 @@ BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "int8": 1}
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS, CONTEXTS = 32, 64, 256, (200, 2000)
 # Chapters of the Python language reference, which comes with Python under the PSF licence.
 CHAPTERS, TOKENS_PER_CHAPTER = ("types", "execmodel", "calls", "import"), 512
-# A memory system is fastest with some number of streams for each thread; the best of these is the limit.
-_STREAMS, _SHARES, _LINE, _AHEAD = (1, 2), 64, 16, 768
+# Streams for each thread, and how far each is prefetched. CPUs differ; the best of these is the limit.
+_READERS = {1: 768, 2: 768, 4: 0}
+_SHARES, _LINE = 64, 16
 
 
 def weight_count(path: Path) -> int:
@@ -53,7 +54,8 @@ def memory_reader(data: np.ndarray, streams: int, threads: int) -> Callable[[], 
             with serial(length // _LINE) as i:
                 for n, total in enumerate(sums):
                     at = task * share + n * length + i * _LINE
-                    prefetch(address(source, at + _AHEAD))
+                    if _READERS[streams]:
+                        prefetch(address(source, at + _READERS[streams]))
                     total.set(total.get() + load(source, at, _LINE))
             store(out, task, fold_lanes(functools.reduce(tirx.Add, (s.get() for s in sums)), _LINE, tirx.Add))
     builder, given = relax.BlockBuilder(), relax.Var("data", relax.TensorType(data.shape, "float32"))
@@ -105,11 +107,11 @@ def decoding(models: dict[str, Any], peer: Any, path: Path, text: list[int], rou
         raise SystemExit(f"float32 gives {tokens['float32']}, and {PEER} {tokens[PEER]}")
 
     # An odd number of lines in each stream, or all would compete for the same cache sets.
-    unit = _SHARES * max(_STREAMS) * _LINE
+    unit = _SHARES * max(_READERS) * _LINE
     data = tensors.aligned_bytes(4 * (count // unit | 1) * unit).view(np.float32)
     data[:] = 1
     threads = next(iter(models.values())).threads
-    readers = {f"read {streams}": memory_reader(data, streams, threads) for streams in _STREAMS}
+    readers = {f"read {streams}": memory_reader(data, streams, threads) for streams in _READERS}
     seconds = timing.interleaved(
         {name: next_token(start) for name, start in starts.items()} | readers, rounds, 0.3
     )

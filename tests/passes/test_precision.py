@@ -56,6 +56,21 @@ def test_a_linear_layer_rounds_its_operands_and_nothing_else(precision, rounded,
     assert np.isnan(result[3]).all() and not np.isnan(np.delete(result, 3, 0)).any() and not result[4].any()
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("precision", "rounded"), [("float32", np.array), ("bfloat16", as_bfloat16), ("int8", as_int8_blocks)]
+)
+def test_one_row_through_wide_gated_layers(precision, rounded, target):
+    """Large enough to be read as several streams, the last of which is short."""
+    text = """(float[M,500] x) => (float[M,661] y) {
+        g = MatMul(x, a)  u = MatMul(x, b)  r = Relu(g)  y = Mul(r, u) }"""
+    a, b = rand(661, 500), rand(661, 500, seed=1)
+    built = build(relaxkit.from_onnx(onnx_model(text, a=a.T, b=b.T)), target, precision=precision)
+    assert built.kernels == ["linear"]
+    for x in (rand(1, 500), rand(2, 500)):
+        close(built.run(x)[0], np.maximum(rounded(x) @ rounded(a).T, 0) * (rounded(x) @ rounded(b).T))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1e-2), ("int8", 3e-2)])
 @pytest.mark.parametrize(("channels", "attributes"), [(35, "pads=[1,0,2,1]"), (70, "group=2, strides=[2,1]")])
 def test_convolutions_are_close_but_not_float32(channels, attributes, precision, tolerance):
@@ -145,6 +160,15 @@ def test_4_bit_weights_stay_packed(zero_points, target):
     model = onnx_model(text, w=bytes_of("uint8", 37, 3, 16), s=rand(37, 3), z=bytes_of("uint8", 37, 2))
     built = check_onnx(model, [rand(1, 80)], [rand(11, 80)], target=target)
     assert built.fused == ["fused_linear_4bit_relu"] and built.kernels == ["linear"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_row_through_a_large_4_bit_layer(target):
+    text = """(float[M,512] x) => (float[M,779] y) {
+        y = com.microsoft.MatMulNBits<K=512, N=779, bits=4, block_size=32>(x, w, s) }"""
+    check_onnx(
+        onnx_model(text, w=bytes_of("uint8", 779, 16, 16), s=rand(779, 16)), [rand(1, 512)], target=target
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)

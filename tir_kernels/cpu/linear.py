@@ -7,6 +7,7 @@ from relaxkit.tir_kernels.cpu.loops import elements, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, multiply
+from relaxkit.tir_kernels.cpu.single_row import multiply_single_row, suits_single_row
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
 from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product, same, unravel
@@ -42,19 +43,24 @@ def linear(
             for row in tasks(rows, rows * depth):
                 math.stage(source, define("start", x.offset(row, 0)), depth, left, row * words)
             x = View.of((rows, words))
-        multiply(
-            tile,
-            batches=1,
-            rows=rows,
-            columns=columns,
-            depth=Depth.contiguous(depth, tile),
-            left=left,
-            row_offset=lambda _, row: x.offset(row, 0),
-            right=right,
-            batch_offset=lambda _: 0,
-            writer=writer,
-            products=products,
-        )
+        steps = Depth.contiguous(depth, tile)
+        for single in either(suits_single_row(tile, columns, steps) and rows == 1):
+            if single:
+                multiply_single_row(tile, columns, steps, left, x.offset(0, 0), right, writer, products)
+                continue
+            multiply(
+                tile,
+                batches=1,
+                rows=rows,
+                columns=columns,
+                depth=steps,
+                left=left,
+                row_offset=lambda _, row: x.offset(row, 0),
+                right=right,
+                batch_offset=lambda _: 0,
+                writer=writer,
+                products=products,
+            )
     return kernel.module
 
 

@@ -42,10 +42,14 @@ _INTEGERS = ("a_step", "a_segment", "b_step", "c_step", "segments", "depth", "ac
 
 @dataclass(frozen=True)
 class Tile:
-    """Up to `rows` × `vectors` accumulator registers."""
+    """Up to `rows` × `vectors` accumulator registers.
+
+    A tile of several `panels` has one row, and their offsets in `b` follow that row's in the table.
+    """
 
     arithmetic: Arithmetic
     vectors: int
+    panels: int = 1
 
     @staticmethod
     def fitting(arithmetic: Arithmetic, columns: Dim, products: int = 1) -> "Tile":
@@ -141,6 +145,7 @@ def _any_height(tile: Tile) -> Subroutine:
 @functools.cache
 def _fixed_height(tile: Tile, height: int) -> Subroutine:
     name = f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
+    name += f"_in_{tile.panels}_panels" if tile.panels > 1 else ""
     with Subroutine(f"{name}_sums") as inner:
         body = _TileProduct(tile, height)
         with tile.arithmetic.declared():
@@ -165,12 +170,13 @@ class _TileProduct:
         self.a, self.rows, self.b, self.c, self.ahead, *integers = _arguments(self.math)
         self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
         self.segments, self.depth, self.accumulate, self.ahead_step = integers[4:]
+        self.vectors = tile.vectors * tile.panels
         self.blocks: list[str] = []
 
     def emit(self) -> None:
         # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
         dtype = f"{self.math.sum}x{self.lanes}"
-        self.sums = [named("sums", T.alloc_buffer([self.height], dtype)) for _ in range(self.tile.vectors)]
+        self.sums = [named("sums", T.alloc_buffer([self.height], dtype)) for _ in range(self.vectors)]
         if isinstance(self.math, Blockwise):
             return self._emit_blockwise(self.math)
         zero = splat(tirx.const(0, self.math.sum), self.lanes)
@@ -216,6 +222,8 @@ class _TileProduct:
                 store(self.sums[j], i, self.math.dot(self.sums[j][i], self._left(i, a_word + part), right))
 
     def _prefetch(self, b_row: Dim) -> None:
+        if self.tile.panels > 1:  # The CPU's own prefetcher does better with several streams.
+            return
         if self.height <= _MEMORY_BOUND_ROWS:
             for column in range(0, self.tile.width, CACHE_LINE // 4):
                 prefetch(address(self.b, b_row * self.b_step + column + _WORDS_AHEAD))
@@ -226,14 +234,16 @@ class _TileProduct:
     def _each(self, block: str) -> Iterator[tuple[Dim, int]]:
         self.blocks.append(block)
         with serial(self.height) as i, T.sblock(block):
-            for j in range(self.tile.vectors):
+            for j in range(self.vectors):
                 yield i, j
 
     def _left(self, i: Dim, word: Dim) -> Expr:
         return splat(self.a[self.rows[i] + word], self.lanes)
 
     def _right(self, row: Dim, j: int) -> Expr:
-        return load(self.b, row * self.b_step + j * self.lanes, self.lanes)
+        panel, j = divmod(j, self.tile.vectors)
+        start = self.rows[1 + panel] if self.tile.panels > 1 else 0
+        return load(self.b, start + row * self.b_step + j * self.lanes, self.lanes)
 
     def _place(self, i: Dim, j: int) -> Expr:
         return span(i * self.c_step + j * self.lanes, self.lanes)
