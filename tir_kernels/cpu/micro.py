@@ -3,7 +3,7 @@
     c[i, :] (+)= sum over s, k of a[rows[i] + s * a_segment + k * a_step] * b[(s * depth + k) * b_step :]
 
 Rows of `a` are given by a table of offsets, so a convolution needs no unrolled copy of its image.
-Each tile shape is compiled once in a program, as a private function that the kernels call.
+Each form of tile is compiled once in a program, as a private function that the kernels call.
 """
 
 import functools
@@ -16,7 +16,7 @@ from tvm.tirx.script import builder as T
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.blockwise import Blockwise
 from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, load, prefetch, splat
-from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, most
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, ceil_div, is_static, least, most
 from relaxkit.tir_kernels.script import (
     Buffer,
     Expr,
@@ -98,14 +98,15 @@ class Tile:
         ahead: Expr = None,
         ahead_step: Dim = 0,
     ) -> None:
-        """Emit the product for `height` rows. Step k prefetches at `ahead` + k * `ahead_step` bytes."""
+        """Emit the product for `height` rows. With `ahead`, step k prefetches k * `ahead_step` bytes on."""
         steps = [a_step, a_segment, *(self.width if step is None else step for step in (b_step, c_step))]
-        args = [a, address(rows), b, c, b if ahead is None else ahead, *steps]
-        args += [segments, depth, accumulate, ahead_step]
+        integers = [as_dim(value) for value in (*steps, segments, depth, accumulate, ahead_step)]
+        args = [a, address(rows), b, c, b if ahead is None else ahead, *integers]
+        form = _Form.of(self, integers, prefetches=ahead is not None)
         if isinstance(height, int):
-            call(_fixed_height(self, height), *args)
+            call(_fixed_height(form, height), *args)
         else:
-            call(_any_height(self), *args, height)
+            call(_any_height(form), *args, height)
 
 
 class RowSplit:
@@ -125,6 +126,30 @@ class RowSplit:
         return define("height", self._low + tirx.Cast("int64", tile < self._taller))
 
 
+@dataclass(frozen=True)
+class _Form:
+    """A tile, and the values compiled into its routines: one for each of _INTEGERS, or None."""
+
+    tile: Tile
+    constants: tuple[int | None, ...]
+    prefetches: bool
+
+    @staticmethod
+    def of(tile: Tile, integers: list[Dim], prefetches: bool) -> "_Form":
+        # Each form takes time to compile. Layers of many depths share one; attention's short products gain
+        # from knowing everything.
+        wanted = ("a_step", "b_step", "c_step") if prefetches else _INTEGERS
+        pairs = zip(_INTEGERS, integers, strict=True)
+        return _Form(
+            tile, tuple(v if name in wanted and is_static(v) else None for name, v in pairs), prefetches
+        )
+
+    def name(self, height: int | str) -> str:
+        tile, known = self.tile, "_".join("n" if value is None else str(value) for value in self.constants)
+        shape = f"{height}x{tile.panels}x{tile.vectors}x{tile.arithmetic.lanes}"
+        return f"tile_{tile.arithmetic.name}_{shape}_{known}".replace("-", "m")
+
+
 def _arguments(math: Arithmetic) -> list[Expr]:
     dtypes = (math.word, "int64", math.word, math.result, "uint8")
     pointers = map(pointer_argument, ("a", "rows", "b", "c", "ahead"), dtypes)
@@ -132,22 +157,21 @@ def _arguments(math: Arithmetic) -> list[Expr]:
 
 
 @functools.cache
-def _any_height(tile: Tile) -> Subroutine:
-    with Subroutine(f"tile_{tile.arithmetic.name}_{tile.vectors}x{tile.arithmetic.lanes}") as routine:
-        args = _arguments(tile.arithmetic)
+def _any_height(form: _Form) -> Subroutine:
+    with Subroutine(form.name("any")) as routine:
+        args = _arguments(form.tile.arithmetic)
         height = T.arg("height", T.int64())
-        for rows in range(1, tile.rows + 1):
+        for rows in range(1, form.tile.rows + 1):
             with when(height == rows):
-                call(_fixed_height(tile, rows), *(buffer.data for buffer in args[:5]), *args[5:])
+                call(_fixed_height(form, rows), *(buffer.data for buffer in args[:5]), *args[5:])
     return routine
 
 
 @functools.cache
-def _fixed_height(tile: Tile, height: int) -> Subroutine:
-    name = f"tile_{tile.arithmetic.name}_{height}x{tile.vectors}x{tile.arithmetic.lanes}"
-    name += f"_in_{tile.panels}_panels" if tile.panels > 1 else ""
+def _fixed_height(form: _Form, height: int) -> Subroutine:
+    tile, name = form.tile, form.name(height)
     with Subroutine(f"{name}_sums") as inner:
-        body = _TileProduct(tile, height)
+        body = _TileProduct(form, height)
         with tile.arithmetic.declared():
             body.emit()
     schedule = s_tir.Schedule(inner.func)
@@ -165,9 +189,13 @@ def _fixed_height(tile: Tile, height: int) -> Subroutine:
 class _TileProduct:
     """The micro-kernel for one height. Its loops over rows are unrolled, so that the sums are registers."""
 
-    def __init__(self, tile: Tile, height: int) -> None:
+    def __init__(self, form: _Form, height: int) -> None:
+        tile, self.prefetches = form.tile, form.prefetches
         self.tile, self.height, self.math, self.lanes = tile, height, tile.arithmetic, tile.arithmetic.lanes
         self.a, self.rows, self.b, self.c, self.ahead, *integers = _arguments(self.math)
+        integers = [
+            given if known is None else known for known, given in zip(form.constants, integers, strict=True)
+        ]
         self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
         self.segments, self.depth, self.accumulate, self.ahead_step = integers[4:]
         self.vectors = tile.vectors * tile.panels
@@ -190,7 +218,7 @@ class _TileProduct:
 
     def _emit_blockwise(self, math: Blockwise) -> None:
         """Each segment is one block, whose sums are scaled and added to `c`."""
-        with when(self.accumulate == 0):
+        with when(as_expr(self.accumulate) == 0):
             for i, j in self._each("clear"):
                 store(self.c, self._place(i, j), splat(tirx.const(0, math.result), self.lanes))
         with serial(self.segments) as s:
@@ -222,7 +250,7 @@ class _TileProduct:
                 store(self.sums[j], i, self.math.dot(self.sums[j][i], self._left(i, a_word + part), right))
 
     def _prefetch(self, b_row: Dim) -> None:
-        if self.tile.panels > 1:  # The CPU's own prefetcher does better with several streams.
+        if not self.prefetches:
             return
         if self.height <= _MEMORY_BOUND_ROWS:
             for column in range(0, self.tile.width, CACHE_LINE // 4):
