@@ -3,13 +3,18 @@
 import math
 import re
 
+import numpy as np
+from tvm import relax
+
 from relaxkit import weight_transforms
 from relaxkit.passes import views
 from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node
 from relaxkit.tir_kernels.dims import is_static
 from relaxkit.weights import derive
 
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt", "right_shift", "bitwise_and")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt", "square", "abs")
+_BITWISE = ("right_shift", "bitwise_and")
+_REDUCTIONS = {"sum": np.sum, "mean": np.mean, "variance": np.var}
 _NUMPY_TYPE = re.compile(r"(float|u?int)(16|32|64)|u?int8|bool")
 # A result this small is worth folding even if it is larger than its sources.
 _SMALL = 4096
@@ -68,6 +73,18 @@ def fold_arithmetic(graph: Graph, node: Node) -> Expr:
     return derive(weight_transforms.elementwise, *sources, op=node.op)
 
 
+def fold_reduction(graph: Graph, node: Node) -> Expr:
+    """As in weight normalization. Not through `derive`: another NumPy may add in another order."""
+    if not _foldable(node, node.args) or node.dtype != "float32" or not node.args[0].array.size:
+        return None
+    axes = node.attrs.axis
+    if axes is not None and not axes:
+        return None
+    with np.errstate(all="ignore"):
+        result = _REDUCTIONS[node.op](node.args[0].array, axes and tuple(map(int, axes)), np.float64)
+        return relax.const(np.asarray(result, np.float32).reshape(node.shape))
+
+
 def _is_multiplied(node: Node) -> bool:
     """Whether this is an operand or zero point of an integer product, whose kernel wants the bytes."""
     return any(
@@ -94,5 +111,6 @@ def fold_rearrangement(graph: Graph, node: Node) -> Expr:
 RULES = [
     (("flip", "pad"), fold_rearrangement),
     ((*views.VIEWS, "getitem"), fold_view),
-    ((*_ARITHMETIC, "astype", "concat"), fold_arithmetic),
+    ((*_ARITHMETIC, *_BITWISE, "astype", "concat"), fold_arithmetic),
+    (tuple(_REDUCTIONS), fold_reduction),
 ]
