@@ -126,10 +126,6 @@ def shape_expr(dims: Sequence[Dim]) -> relax.ShapeExpr:
     return relax.ShapeExpr([sym.prim(dim) for dim in dims])
 
 
-def type_of(value: Value) -> relax.TensorType:
-    return relax.TensorType(shape_expr(value.shape), value.dtype)
-
-
 class Restart(Exception):
     """Something was learnt about the inputs' dimensions."""
 
@@ -140,12 +136,27 @@ class Scope:
 
     bindings: list[relax.Binding] = field(default_factory=list)
     first_checks: list[relax.Expr] = field(default_factory=list)
+    # The variables of the checks that read sizes which only arise on the way.
+    inner_checks: set[relax.Var] = field(default_factory=set)
     last_checks: list[relax.Expr] = field(default_factory=list)
     compared: set[tuple[Value, str]] = field(default_factory=set)
     # The symbolic variables that are defined here.
     dimensions: set[tirx.Var] = field(default_factory=set)
     required: dict[int, Condition] = field(default_factory=dict)
     materialized: dict[Value, relax.Expr] = field(default_factory=dict)
+
+    def with_checks_together(self, bindings: list[relax.Binding]) -> list[relax.Binding]:
+        """Move each inner check up to the last binding that defined sizes, so that few blocks are cut."""
+        ordered: list[relax.Binding] = []
+        place = 0
+        for binding in bindings:
+            if binding.var in self.inner_checks:
+                ordered.insert(place, binding)
+                place += 1
+            else:
+                ordered.append(binding)
+                place = len(ordered) if isinstance(binding, relax.MatchCast) else place
+        return ordered
 
     def returning(self, result: relax.Expr) -> relax.SeqExpr:
         return relax.SeqExpr([relax.BindingBlock(self.bindings)], result)
@@ -188,7 +199,7 @@ class Builder:
             tvm_private.begin_block(self.blocks)
             for check in scope.first_checks:
                 self.blocks.emit(check, "check")
-            scope.bindings = tvm_private.end_block(self.blocks) + body
+            scope.bindings = tvm_private.end_block(self.blocks) + scope.with_checks_together(body)
             self.blocks.end_scope()
             self._scopes.pop()
             _current.reset(token)
@@ -279,7 +290,7 @@ class Builder:
         if self.symbols.in_signature(condition):
             self._scopes[-1].first_checks.append(check)
         else:
-            self.blocks.emit(check, "check")
+            self._scopes[-1].inner_checks.add(self.blocks.emit(check, "check"))
 
     def require_all_equal(self, x: Value, expected: Dim, need: str) -> None:
         """Check every element, but only as the scope ends: no memory access may rely on it."""
