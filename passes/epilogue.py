@@ -15,6 +15,7 @@ from relaxkit.tir_kernels.view import View
 
 # Longer formulas run out of registers, and gain nothing more from being fused.
 _LONGEST = 24
+_MOST_WRITTEN_OUT = 256
 _UNNAMED = (*RESHAPES, "astype", "add", "subtract", "multiply", "divide")
 
 
@@ -105,6 +106,7 @@ class FormulaReader:
 
     def __init__(self, *sources: Node) -> None:
         self.steps = [Step("result", value=i) for i in range(len(sources))]
+        self._written_out = [1] * len(sources)
         self.views: list[View] = []
         self.operands: list[Node] = []
         self.values = {source: i for i, source in enumerate(sources)}
@@ -132,6 +134,10 @@ class FormulaReader:
         )
 
     def add(self, step: Step) -> int:
+        # Kernels name only floating-point values; any other is written out at each use.
+        size = 1 if "float" in step.dtype else 1 + sum(self._written_out[i] for i in step.args)
+        require(size <= _MOST_WRITTEN_OUT, "its integer arithmetic reuses too many values")
+        self._written_out.append(size)
         self.steps.append(step)
         return len(self.steps) - 1
 

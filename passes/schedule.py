@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from relaxkit.tir_kernels.cpu import general
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.script import SUBROUTINE
+from relaxkit.tir_kernels.script import SUBROUTINE, without_scope_pragmas
 
 
 def Schedule(target: Target) -> tvm.transform.Pass:
@@ -19,7 +19,9 @@ def Schedule(target: Target) -> tvm.transform.Pass:
     machine = Machine.of(target)
 
     def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        return func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, machine)
+        if func.attrs.get("tirx.is_scheduled"):
+            return func
+        return without_scope_pragmas(general.schedule(func, machine))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="ScheduleForCPU")
 

@@ -231,3 +231,12 @@ def address(buffer: Buffer, index: Dim = 0) -> Expr:
     return tirx.handle_add_byte_offset(
         buffer.data, as_expr(index * tvm.DataType(buffer.ty.dtype.dtype).itemsize)
     )
+
+
+def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's scatters carry a pragma of no effect, about which its own code generator then warns."""
+
+    def drop(attr: tirx.AttrStmt) -> tirx.Stmt:
+        return attr.body if attr.attr_key == "pragma_scope" else attr
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AttrStmt, drop)))

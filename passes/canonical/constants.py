@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -14,7 +15,7 @@ from relaxkit.weights import derive
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt", "square", "abs")
 _BITWISE = ("right_shift", "bitwise_and")
-_REDUCTIONS = {"sum": np.sum, "mean": np.mean, "variance": np.var}
+_REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "variance": np.var}
 _NUMPY_TYPE = re.compile(r"(float|u?int)(16|32|64)|u?int8|bool")
 # A result this small is worth folding even if it is larger than its sources.
 _SMALL = 4096

@@ -99,9 +99,47 @@ def test_a_layout_mix_up_stops_the_compile(monkeypatch):
         relaxkit.get_pipeline(HOST)(relax_module(body, x=(1, 4, 4, 4)))
 
 
-def test_run_time_weights():
-    text = "(float[1,3,6,6] x, float[5,3,3,3] w) => (float[1,5,4,4] y) { c = Conv(x, w)  y = Relu(c) }"
-    assert check_onnx(onnx_model(text), [rand(1, 3, 6, 6), rand(5, 3, 3, 3)]).fused == ["fused_conv_relu"]
+@pytest.mark.parametrize(
+    ("groups", "weights", "kernel"),
+    [
+        (1, (37, 12, 3, 2), "conv"),
+        (6, (18, 2, 3, 3), "conv"),
+        (2, (64, 6, 1, 1), "conv"),
+        (12, (12, 1, 2, 3), "depthwise"),
+    ],
+)
+def test_run_time_weights(groups, weights, kernel):
+    text = f"""(float[N,12,6,7] x, float{list(weights)} w) => (float[N,?,?,?] y) {{
+        c = Conv<group={groups}, pads=[1,0,0,1]>(x, w)  y = Relu(c) }}"""
+    built = check_onnx(onnx_model(text), [rand(2, 12, 6, 7), rand(*weights)])
+    assert built.fused == ["fused_conv_relu"] and kernel in built.kernels
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = ReduceL2(v, axes)  u = Div(v, n)  w = Mul(u, g)",
+        """m = ReduceMean(v, axes)  d = Sub(v, m)  q = Mul(d, d)  s = ReduceMean(q, axes)
+        r = Sqrt(s)  w = Div(d, r)""",
+    ],
+    ids=["normalized", "standardized"],
+)
+def test_weights_that_the_graph_normalizes_are_folded(nodes):
+    text = f"(float[N,40,9] x) => (float[N,50,7] y) {{ {nodes}  y = Conv(x, w) }}"
+    model = onnx_model(text, v=rand(50, 40, 3), g=rand(50, 1, 1), axes=[1, 2])
+    check_onnx(model, [rand(2, 40, 9)])
+    assert operators(apply(relaxkit.from_onnx(model), passes.Canonicalize())[0]) == ["conv1d"]
+
+
+def test_the_layout_is_kept_where_the_length_comes_from_the_data():
+    """Each convolution checks that its window fits, and a check between two would cut the block."""
+    text = """(float[1,16,L] x, bool[L] keep) => (float[1,16,?] y) {
+        k = Compress<axis=2>(x, keep)  a = Conv(k, w)  b = Conv(a, w)  y = Conv(b, w) }"""
+    keep = np.arange(20) % 3 > 0
+    built = check_onnx(onnx_model(text, w=rand(16, 16, 3)), [rand(1, 16, 20), keep])
+    assert built.kernels.count("transpose") == 2
+    with pytest.raises(Exception, match="needs"):
+        built.run(rand(1, 16, 5), keep[:5])
 
 
 def test_an_intermediate_output_keeps_the_activation_outside():

@@ -109,6 +109,13 @@ def test_weights_at_the_edge_of_a_16_bit_sum_are_exact(largest, target):
     np.testing.assert_array_equal(build(relaxkit.from_onnx(model), target).run(x)[0], x.astype("int32") @ w)
 
 
+def test_a_tail_that_keeps_squaring_integers_compiles():
+    squares = " ".join(f"v{i + 1} = Mul(v{i}, v{i})" for i in range(22))
+    text = f"(uint8[M,1] x) => (int32[M,3] v22) {{ v0 = MatMulInteger(x, w)  {squares} }}"
+    built = build(relaxkit.from_onnx(onnx_model(text, w=np.int8([[-1, 0, 1]]))))
+    assert built.run(np.uint8([[1]]))[0].tolist() == [[1, 0, 1]]
+
+
 def test_dynamic_quantization_with_its_rescaling():
     text = """(float[M,50] x) => (float[M,20] y) {
         q, s, z = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, z)  f = Cast<to=1>(p)

@@ -32,15 +32,6 @@ def skipping_empty(func: tirx.PrimFunc, outputs: int) -> tirx.PrimFunc:
     return _inside_root(func, lambda body: tirx.For(turn, first, turns, tirx.ForKind.SERIAL, body))
 
 
-def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM's GPU scatters carry a pragma of no effect, about which its own code generator then warns."""
-
-    def drop(attr: tirx.AttrStmt) -> tirx.Stmt:
-        return attr.body if attr.attr_key == "pragma_scope" else attr
-
-    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AttrStmt, drop)))
-
-
 def _find(node: Any, kind: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(node, (kind, found.append))

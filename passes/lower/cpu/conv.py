@@ -2,6 +2,9 @@
 
 import dataclasses
 
+from tvm import te, tirx
+from tvm.relax import op
+
 from relaxkit import weight_transforms
 from relaxkit.passes.fuse_conv import read_window
 from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, require
@@ -14,6 +17,8 @@ from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
+from relaxkit.tir_kernels.specs import Window
 from relaxkit.weights import derive
 
 
@@ -22,13 +27,20 @@ def lower_conv(site: Site) -> Expr:
     site.require_dtype("float32")
     node, machine = site.find(*CONVOLUTIONS), Machine.of(site.target)
     window, tail, (x, weights) = read_window(node, site.result.shape), site.epilogue_after(node), node.args
-    require(
-        weights.op == "constant" and x.dtype == weights.dtype == "float32",
-        "the weights are not float32 constants",
-    )
+    require(x.dtype == weights.dtype == "float32", "the operands are not float32")
+    require(is_static(*weights.shape), "the shape of the weights is symbolic")
     if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
-        packed = derive(weight_transforms.pack_depthwise, weights.expr)
+        packed = (
+            derive(weight_transforms.pack_depthwise, weights.expr)
+            if weights.op == "constant"
+            else site.emit(
+                op.permute_dims(site.emit(op.reshape(site.value_of(weights), [window.channels, -1])))
+            )
+        )
         return site.call(depthwise, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
+    if weights.op != "constant":
+        packed = _packed_at_run_time(site, machine, window, site.value_of(weights))
+        return site.call(conv, Arithmetic(machine), window, tail.epilogue, args=[x, packed, *tail.operands])
     exact, math = Arithmetic(machine), arithmetic_for(site, window.channels // window.groups)
     if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
         # Half a vector wastes less on narrow groups than zero weights do.
@@ -45,6 +57,26 @@ def lower_conv(site: Site) -> Expr:
     width = Tile.fitting(math, window.out_channels // merged).width
     packed = derive(weight_transforms.pack_taps, as_words(math, taps), width=width)
     return site.call(conv, math, window, tail.epilogue, args=[x, packed, *tail.operands])
+
+
+def _packed_at_run_time(site: Site, machine: Machine, window: Window, weights: Expr) -> Expr:
+    """What `conv_matrices` and `pack_taps` do for constants."""
+    merged, taps = merged_groups(machine, window), window.kernel[0] * window.kernel[1]
+    joined, outputs = window.groups // merged, window.out_channels // merged
+    inputs, width = window.channels // window.groups, Tile.fitting(Arithmetic(machine), outputs).width
+
+    def panels(flat: te.Tensor) -> te.Tensor:
+        def element(group: Dim, panel: Dim, row: Dim, lane: Dim) -> Expr:
+            column, (tap, part, channel) = panel * width + lane, unravel(row, [taps, joined, inputs])
+            present = tirx.all(column < outputs, part == column // (outputs // joined))
+            return tirx.if_then_else(present, flat[group * outputs + column, channel, tap], 0.0)
+
+        return te.compute(
+            (merged, ceil_div(outputs, width), taps * joined * inputs, width), element, "packed"
+        )
+
+    flat = site.emit(op.reshape(weights, [window.out_channels, inputs, taps]))
+    return site.emit(site.graph.builder.call_te(panels, flat, primfunc_name_hint="pack_taps"))
 
 
 @register_kernel(*POOLS)

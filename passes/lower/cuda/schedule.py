@@ -7,6 +7,7 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from relaxkit.tir_kernels.cuda import general
+from relaxkit.tir_kernels.script import without_scope_pragmas
 
 
 def ScheduleForCUDA(target: Target) -> tvm.transform.Pass:
@@ -17,7 +18,7 @@ def ScheduleForCUDA(target: Target) -> tvm.transform.Pass:
         for name, func in mod.functions_items():
             if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
                 func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
-                func = general.without_scope_pragmas(func)
+                func = without_scope_pragmas(func)
                 mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
         return mod
 
