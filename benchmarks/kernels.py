@@ -133,8 +133,8 @@ def _square_rows(threads: int, time: Callable[..., dict[str, float]]) -> list[di
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.15, help="for each runtime in each round")
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--seconds", type=float, default=0.08, help="for each runtime in each round")
     args, threads = parser.parse_args(), default_threads()
     time = functools.partial(interleaved, rounds=args.rounds, seconds=args.seconds)
     linear = _linear_rows(threads, time)

@@ -47,8 +47,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--mcpu", help="build for this CPU, such as x86-64-v3 for AVX2")
     parser.add_argument("--inductor", action="store_true", help="also time torch.compile")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each runtime in each round")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each runtime in each round")
     args = parser.parse_args()
 
     cases = [case for case in _SETS[args.set] if case.model in args.models or not args.models]

@@ -86,7 +86,7 @@ def scaling_rows() -> list[dict[str, Any]]:
     case = next(case for case in SUITE if case.model == "vit")
     models = {n: relaxkit.compile(model_path(case.model), threads=n) for n in (1, 2)}
     seconds = interleaved(
-        {str(n): functools.partial(m.run, case.inputs()) for n, m in models.items()}, 7, 0.5
+        {str(n): functools.partial(m.run, case.inputs()) for n, m in models.items()}, 15, 0.2
     )
     one, two = seconds.values()
     return [
@@ -117,7 +117,7 @@ def _attention(length: int, causal: int, ours: bool) -> tuple[Callable[[], np.nd
 def _attention_row(length: int, causal: int) -> dict[str, Any]:
     (ours, our_memory), (peer, peer_memory) = (_attention(length, causal, ours) for ours in (True, False))
     checked_error("attention", ours(), peer())
-    seconds = interleaved({"ours": ours, "peer": peer}, 3, 0.2)
+    seconds = interleaved({"ours": ours, "peer": peer}, 7, 0.2)
     return {
         "Attention": f"{length}{', causal' * causal}",
         "relaxkit (ms)": seconds["ours"] * 1e3,

@@ -1,11 +1,10 @@
-"""What serving costs beside ONNX Runtime: a call, start-up, memory, concurrent callers and the checks.
+"""What serving costs beside ONNX Runtime: a call, start-up, concurrent callers and the checks.
 
-python -m benchmarks.serving [call] [start] [memory] [callers] [checks] [depth] [--models minilm ...]
+python -m benchmarks.serving [call] [start] [callers] [checks] [depth] [--models minilm ...]
 """
 
 import argparse
 import functools
-import json
 import statistics
 import subprocess
 import sys
@@ -13,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -39,16 +37,6 @@ path, saved, inputs = sys.argv[1], sys.argv[2], dict(numpy.load(sys.argv[3]))
 {open}
 run(inputs)
 """
-_MEASURE = """
-import json, resource
-def megabytes(field): return next(int(l.split()[1]) for l in open("/proc/self/status") if field in l) / 1024
-def faults(): return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-open("/proc/self/clear_refs", "w").write("5")  # The peak from here on.
-for _ in range(3): output = run(inputs)
-before = faults()
-for _ in range(5): output = run(inputs)
-print(json.dumps({"peak": megabytes("VmHWM"), "faults": (faults() - before) / 5}))
-"""
 
 
 def call(_: Sequence[Case]) -> Rows:
@@ -70,15 +58,12 @@ def _each(run: Any, feeds: Sequence[Any], map_: Any = map) -> None:
         pass
 
 
-def _children(case: Case, folder: str, ending: str = "") -> dict[str, list[str]]:
+def _children(case: Case, folder: str) -> dict[str, list[str]]:
     """For each way to open the model, a command that does so and runs it once."""
     files = [str(model_path(case.model)), f"{folder}/model.rkx", f"{folder}/inputs.npz"]
     relaxkit.compile(files[0]).save(files[1])
     np.savez(files[2], **case.inputs())
-    return {
-        name: [sys.executable, "-c", _CHILD.format(open=code) + ending, *files]
-        for name, code in _OPEN.items()
-    }
+    return {name: [sys.executable, "-c", _CHILD.format(open=code), *files] for name, code in _OPEN.items()}
 
 
 def start(cases: Sequence[Case]) -> Rows:
@@ -91,20 +76,6 @@ def start(cases: Sequence[Case]) -> Rows:
             subprocess.run(commands[name], check=True)
             times[name].append(time.perf_counter() - begin)
     yield {"start, s": cases[0].title} | {name: statistics.median(values) for name, values in times.items()}
-
-
-def memory(cases: Sequence[Case]) -> Rows:
-    """The peak resident size of a whole process while it runs, and its page faults a call."""
-    for case in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            commands = _children(case, folder, _MEASURE)
-            found = {name: json.loads(subprocess.check_output(command)) for name, command in commands.items()}
-        row = {"peak, MiB": case.title, "ONNX file": Path(model_path(case.model)).stat().st_size / 2**20}
-        yield (
-            row
-            | {name: f["peak"] for name, f in found.items()}
-            | {"faults": found["relaxkit, cached"]["faults"]}
-        )
 
 
 def callers(cases: Sequence[Case]) -> Rows:
@@ -157,7 +128,7 @@ def depth(_: Sequence[Case]) -> Rows:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (call, start, memory, callers, checks, depth)}
+    parts = {part.__name__: part for part in (call, start, callers, checks, depth)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--models", nargs="+", default=[case.model for case in SUITE])
