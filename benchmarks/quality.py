@@ -5,20 +5,20 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import relaxkit
 from benchmarks.suite import model_path
 from benchmarks.timing import report
+from relaxkit.generation.text import Tokenizer
 
 _TEXT = re.sub(r"\s+", " ", (Path(__file__).parents[1] / "LICENSE").read_text())
 _PRECISIONS = ("bfloat16", "int8")
 _IMAGES = 64
 
 
-def _tokens(repository: str, text: str) -> np.ndarray:
-    tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-    return np.array([tokenizer.encode(text).ids])
+def _tokens(repository: str, *texts: str) -> list[np.ndarray]:
+    tokenizer = Tokenizer(Path(hf_hub_download(repository, "tokenizer.json")))
+    return [np.array([tokenizer.encode(text)]) for text in texts]
 
 
 def _embeddings(model: relaxkit.Model, sentences: list[np.ndarray]) -> np.ndarray:
@@ -55,7 +55,7 @@ def main() -> None:
     def row(title: str, values: list[float], digits: int) -> dict[str, str]:
         return {"Measure": title, **{p: f"{v:.{digits}f}" for p, v in zip(_PRECISIONS, values, strict=True)}}
 
-    sentences = [_tokens("Xenova/all-MiniLM-L6-v2", s) for s in _TEXT.split(". ") if len(s) > 40]
+    sentences = _tokens("Xenova/all-MiniLM-L6-v2", *(s for s in _TEXT.split(". ") if len(s) > 40))
     exact, *others = (
         e / np.linalg.norm(e, axis=1, keepdims=True)
         for e in (_embeddings(m, sentences) for m in each("minilm"))
@@ -64,7 +64,7 @@ def main() -> None:
         row(f"MiniLM: least cosine of {len(exact)} embeddings", [(e * exact).sum(1).min() for e in others], 5)
     ]
 
-    ids = _tokens("distilbert/distilgpt2", _TEXT)[:, :1024]
+    ids = _tokens("distilbert/distilgpt2", _TEXT)[0][:, :1024]
     exact, *others = (model.run({"x": ids})[0] for model in each("distilgpt2"))
     ratios = [_perplexity(logits, ids) / _perplexity(exact, ids) for logits in others]
     rows.append(row(f"DistilGPT-2: perplexity ratio over {ids.size} tokens", ratios, 3))
