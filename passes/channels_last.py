@@ -48,6 +48,7 @@ class _Converter:
             "getitem": self._split,
             "pad": self._pad,
             "strided_slice": self._slice,
+            "take": self._take,
             "image.resize2d": self._resize,
         }
 
@@ -154,6 +155,13 @@ class _Converter:
             return None
         moved = relax.Tuple([as_expr(self._axis(node, axis.value)) for axis in axes.fields])
         return relax.Call(node.value.op, [self._input(node), moved, *bounds], node.attrs)
+
+    def _take(self, node: Node) -> Expr:
+        """ONNX's Resize picks rows and columns this way."""
+        axis = node.attrs.axis
+        if axis is None or len(node.args) != 2 or len(node.args[1].shape) != 1:
+            return None
+        return relax.op.take(self._input(node), node.args[1].expr, self._axis(node, axis), node.attrs.mode)
 
     def _resize(self, node: Node) -> Expr:
         attrs = node.attrs

@@ -131,6 +131,22 @@ def test_weights_that_the_graph_normalizes_are_folded(nodes):
     assert operators(apply(relaxkit.from_onnx(model), passes.Canonicalize())[0]) == ["conv1d"]
 
 
+@pytest.mark.parametrize(
+    ("middle", "transposes"),
+    [
+        ('b = Resize<mode="nearest">(a, , scales)', 2),
+        ('b = Resize<mode="linear">(a, , scales)', 2),
+        ("b = Gather<axis=1>(a, order)", 2),
+        ("g = Gather<axis=3>(a, pairs)  b = ReduceMax<keepdims=0>(g, last)", 4),
+    ],
+)
+def test_the_layout_is_kept_through_resizing(middle, transposes):
+    text = f"(float[N,16,H,W] x) => (float[N,16,?,?] y) {{ a = Conv(x, w)  {middle}  y = Conv(b, w) }}"
+    indices = dict(order=np.arange(16)[::-1], pairs=[[0, 1], [3, 2], [1, 1]], last=[4])
+    model = onnx_model(text, w=rand(16, 16, 2, 2), scales=[1.0, 1.0, 2.0, 3.0], **indices)
+    assert check_onnx(model, [rand(2, 16, 5, 6)]).kernels.count("transpose") == transposes
+
+
 def test_the_layout_is_kept_where_the_length_comes_from_the_data():
     """Each convolution checks that its window fits, and a check between two would cut the block."""
     text = """(float[1,16,L] x, bool[L] keep) => (float[1,16,?] y) {
