@@ -66,18 +66,20 @@ def compile_rows() -> list[dict[str, Any]]:
     return rows
 
 
-def _peak_memory(case: Case, ours: bool) -> float:
+def _peak_memory(case: Case, ours: bool, cache: bool = True) -> float:
     path = model_path(case.model)
-    run = relaxkit.compile(path).run if ours else peers.onnxruntime(path, default_threads())
+    run = relaxkit.compile(path, cache=cache).run if ours else peers.onnxruntime(path, default_threads())
     return _peak_while(functools.partial(run, case.inputs()))
 
 
 def memory_rows() -> list[dict[str, Any]]:
     rows = []
     for case in _CASES:
-        first, cached, peer = (_in_fresh_process(_peak_memory, case, ours) for ours in (True, True, False))
+        _in_fresh_process(_peak_memory, case, True)  # Fills the cache.
+        ways = (True, False), (True,), (False,)
+        first, cached, peer = (_in_fresh_process(_peak_memory, case, *way) for way in ways)
         rows.append(
-            {"Model": case.title, "First (MB)": first, "Cached (MB)": cached, "ONNX Runtime (MB)": peer}
+            {"Model": case.title, "Compiling (MB)": first, "Cached (MB)": cached, "ONNX Runtime (MB)": peer}
         )
     return rows
 
