@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.script import Buffer, Expr, span
 
 
@@ -36,15 +37,11 @@ def StoreLets(target: Target) -> tvm.transform.Pass:
             (tirx.For, visit_loop),
             (tirx.BufferStore, lambda store, _: _Cells(scope, None).rewrite(store)),
         ]
-        return func.with_body(tvm_ffi.structural_mutate(func.body, visitors)) if _lets(func.body) else func
+        if not find_all(func.body, tirx.Let):
+            return func
+        return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="StoreLets")
-
-
-def _lets(node: Any) -> list[tirx.Let]:
-    found: list[tirx.Let] = []
-    tvm_ffi.structural_walk(node, (tirx.Let, found.append))
-    return found
 
 
 class _Cells:
@@ -56,7 +53,7 @@ class _Cells:
         self.loads: dict[tirx.Var, Expr] = {}
 
     def rewrite(self, stmt: tirx.Stmt) -> tirx.Stmt:
-        lets = _lets(stmt)
+        lets = find_all(stmt, tirx.Let)
         # Indices and pointers, which only a user's kernel names, are best left in the analyzer's sight.
         if not lets or not all("float" in str(getattr(let.value.ty, "dtype", "")) for let in lets):
             return stmt
@@ -82,7 +79,7 @@ class _Cells:
             return mutator.mutate(let.body)
 
         def visit_call(call: tvm.ir.Call, mutator: Any) -> Expr:
-            if getattr(call.op, "name", "") != "prim.if_then_else" or not _lets(call):
+            if getattr(call.op, "name", "") != "prim.if_then_else" or not find_all(call, tirx.Let):
                 return mutator.default_mutate(call)
             # The condition may be guarding a load.
             (cell, place), condition = self._new(call), mutator.mutate(call.args[0])

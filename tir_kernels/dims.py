@@ -19,6 +19,13 @@ def as_dim(value: Any) -> Dim:
     return value.value if isinstance(value, tirx.IntImm) else value
 
 
+def find_all(root: Any, kinds: Any) -> list[Any]:
+    """The nodes of these types in an expression or statement."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append))
+    return found
+
+
 def as_expr(value: Dim) -> Any:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, as_expr, product, same
+from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, as_expr, find_all, product, same
 
 # A condition, and what it asks for in words that can follow "needs".
 Need = tuple[Any, str]
@@ -43,9 +43,7 @@ def show(item: Any) -> str:
 
 def new_size(size: Any) -> Iterator[Need]:
     """For a size that an operator computes."""
-    divisions: list[Any] = []
-    tvm_ffi.structural_walk(size, (DIVISIONS, divisions.append))
-    for division in divisions:
+    for division in find_all(size, DIVISIONS):
         # An empty tensor may be reshaped with a -1.
         yield tirx.any(division.b != 0, division.a == 0), f"{show(division.b)} not to be zero"
     yield size >= 0, f"a size of {show(size)} not to be negative"

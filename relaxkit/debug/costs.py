@@ -14,7 +14,7 @@ from tvm import relax, s_tir, tirx
 from relaxkit.debug import ir
 from relaxkit.debug.formulas import total
 from relaxkit.passes.graph import Expr, substitute
-from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, product
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, product
 
 # These return their argument's memory.
 VIEWS = ("reshape", "expand_dims", "squeeze", "flatten", "memory.view")
@@ -24,12 +24,6 @@ _FREE = (*VIEWS, *_GATHERS, *_COPIES, "broadcast_to", "astype", "full", "full_li
 _PER_ELEMENT = {"ewise_fma": 2, "batch_norm": 2, "rms_norm": 4, "softmax": 5, "log_softmax": 5}
 _PER_ELEMENT |= dict.fromkeys(("layer_norm", "group_norm", "instance_norm"), 7)
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max, tvm.ir.Call)
-
-
-def find_all(root: Any, kinds: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kinds, found.append))
-    return found
 
 
 def _matmul(call: relax.Call) -> Dim:

@@ -10,8 +10,7 @@ from tvm import relax, s_tir, tirx
 from tvm.sym import Analyzer
 
 from relaxkit.debug import formulas, ir
-from relaxkit.debug.costs import find_all
-from relaxkit.tir_kernels.dims import as_dim, same, simplify
+from relaxkit.tir_kernels.dims import as_dim, find_all, same, simplify
 
 _MOST_POINTS = 256
 

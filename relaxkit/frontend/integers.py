@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import tvm_ffi
 from tvm import relax, tirx
 
 from relaxkit.frontend import ops
@@ -10,6 +9,7 @@ from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, current, known
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.tir_kernels.dims import find_all
 
 # Integers are saturated here, so that adding a dimension to one cannot overflow.
 _LARGEST = 2**61
@@ -66,6 +66,4 @@ def _is_unwieldy(dim: Dim) -> bool:
         kinds += [tirx.Min, tirx.Max]
         if not current().symbols.proves(dim < _LARGEST // 2):
             return True
-    found: list[Dim] = []
-    tvm_ffi.structural_walk(dim, (tuple(kinds), found.append))
-    return bool(found)
+    return bool(find_all(dim, tuple(kinds)))

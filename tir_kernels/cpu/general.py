@@ -8,13 +8,12 @@ import contextlib
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
 from relaxkit.tir_kernels.cpu.loop_rewrites import finish_loops
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.dims import as_dim, is_static, product, same
+from relaxkit.tir_kernels.dims import as_dim, find_all, is_static, product, same
 from relaxkit.tir_kernels.vector_math import without_library_calls
 
 Block = Any
@@ -58,12 +57,6 @@ def _is_plain(sch: s_tir.Schedule, block: Block) -> bool:
     return nested and serial and isinstance(sch.get(block).body, tirx.BufferStore)
 
 
-def _find(node: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
-
-
 def _uses(expr: Any, var: tirx.Var) -> bool:
     return any(var.same_as(other) for other in tirx.analysis.undefined_vars(expr))
 
@@ -79,15 +72,15 @@ def _inline(sch: s_tir.Schedule, block: Block) -> bool:
         return False
     value = producer.body.value
     if not isinstance(value, tvm.ir.TensorLoad | tirx.FloatImm | tirx.IntImm):
-        loads = [load for consumer in consumers for load in _find(consumer.body, tvm.ir.TensorLoad)]
+        loads = [load for consumer in consumers for load in find_all(consumer.body, tvm.ir.TensorLoad)]
         if sum(load.source.same_as(producer.body.buffer) for load in loads) > 1:
             return False
-        costly = _find(value, tirx.Div) or any(
-            "if_then_else" not in c.op.name for c in _find(value, tvm.ir.Call)
+        costly = find_all(value, tirx.Div) or any(
+            "if_then_else" not in c.op.name for c in find_all(value, tvm.ir.Call)
         )
         if costly and not same(_size(producer), _size(consumers[0])):
             return False
-        if costly and len(_find(consumers[0].body, tvm.ir.Call)) >= _MOST_CALLS:
+        if costly and len(find_all(consumers[0].body, tvm.ir.Call)) >= _MOST_CALLS:
             return False
     try:
         sch.compute_inline(block)
@@ -146,15 +139,17 @@ def _is_unit(axis: tirx.IterVar) -> bool:
 
 def _is_contiguous(block: s_tir.SBlock, var: tirx.Var) -> bool:
     """Whether every load that moves with `var` moves along its last axis."""
-    loads = [load for load in _find(block.body.value, tvm.ir.TensorLoad) if _uses(load, var)]
+    loads = [load for load in find_all(block.body.value, tvm.ir.TensorLoad) if _uses(load, var)]
     return all(not _uses(index, var) for load in loads for index in list(load.indices)[:-1])
 
 
 def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
     """Vector lanes for an axis; 1 leaves it to LLVM, which does better with branches and odd types."""
     value = block.body.value
-    loads = _find(value, tvm.ir.TensorLoad)
-    guarded = any(_stays_scalar(call, axis.var) for call in _find(without_library_calls(value), tvm.ir.Call))
+    loads = find_all(value, tvm.ir.TensorLoad)
+    guarded = any(
+        _stays_scalar(call, axis.var) for call in find_all(without_library_calls(value), tvm.ir.Call)
+    )
     computed = any(_uses(i, axis.var) and not i.same_as(axis.var) for load in loads for i in load.indices)
     if (
         guarded

@@ -4,7 +4,7 @@ Weights are packed into panels one tile wide. Consecutive tasks go down the rows
 stays in L2 while they prefetch the next; so each thread reads its own share of the weights, once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ from relaxkit.tir_kernels.dims import (
     same,
     unravel,
 )
-from relaxkit.tir_kernels.script import Buffer, address, define, scratch, serial, store, when
+from relaxkit.tir_kernels.script import Buffer, Expr, address, define, scratch, serial, store, when
 
 # Where a panel is too deep for L2, this many tiles share each block of it.
 _TILES_PER_BLOCK = 6
@@ -95,7 +95,7 @@ def multiply(
     and the epilogue gets them all.
     """
     part = tile.width // products
-    panels, static = ceil_div(columns, part), is_static(columns)
+    panels = ceil_div(columns, part)
     width, one_block = tile.width, same(depth.blocks, 1)
     panel_words, block_steps = depth.total * width, (depth.header + depth.run) * depth.segments
     split, abreast = RowSplit(rows, tile.rows), _panels_abreast(tile, depth, panels)
@@ -159,10 +159,18 @@ def multiply(
                 )
             with when(block == as_expr(depth.blocks - 1)), serial(height) as i, serial(across) as p:
                 (row, column), line = place(batch, start + i), (slot + p) * tile_size + i * width
-                done = (first_panel + p) * part
-                kept = part if static and columns % part == 0 else define("kept", least(part, columns - done))
-                for j in elements(kept, writer.lanes, static and columns % writer.lanes == 0):
-                    writer.write(row, column + done + j, [sums[line + n * part + j] for n in range(products)])
+                for j, results in panel_sums(tile, products, columns, first_panel + p, sums, line):
+                    writer.write(row, column + j, results)
+
+
+def panel_sums(
+    tile: Tile, products: int, columns: Dim, panel: Dim, sums: Buffer, start: Dim
+) -> Iterator[tuple[Dim, list[Expr]]]:
+    """Each of the `columns` that lies in a panel, with its sums from one row of a tile."""
+    part, lanes, static = tile.width // products, tile.arithmetic.lanes, is_static(columns)
+    kept = part if static and columns % part == 0 else define("kept", least(part, columns - panel * part))
+    for j in elements(kept, lanes, static and columns % lanes == 0):
+        yield panel * part + j, [sums[start + n * part + j] for n in range(products)]
 
 
 def _panels_abreast(tile: Tile, depth: Depth, panels: Dim) -> int:

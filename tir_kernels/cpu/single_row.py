@@ -7,12 +7,12 @@ panels that lie far apart, and the next task goes on where each of them ends. Pr
 import dataclasses
 
 from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, tasks
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, tasks
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth
+from relaxkit.tir_kernels.cpu.product import Depth, panel_sums
 from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least
-from relaxkit.tir_kernels.script import Buffer, address, define, scratch, serial, store, when
+from relaxkit.tir_kernels.script import Buffer, address, scratch, serial, store, when
 
 _STREAMS = 4
 # Fewer weights stay in the cache, and are not worth the code.
@@ -59,7 +59,7 @@ def multiply_single_row(
             a_segment=depth.segment_stride,
         )
         with serial(_STREAMS) as stream, when(stream * each + task < panels):
-            done = (stream * each + task) * part
-            kept = part if columns % part == 0 else define("kept", least(part, columns - done))
-            for j in elements(kept, writer.lanes, columns % writer.lanes == 0):
-                writer.write(0, done + j, [sums[stream * tile.width + n * part + j] for n in range(products)])
+            for j, results in panel_sums(
+                tile, products, columns, stream * each + task, sums, stream * tile.width
+            ):
+                writer.write(0, j, results)

@@ -3,11 +3,10 @@
 import contextlib
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from relaxkit.tir_kernels.dims import as_dim, as_expr, is_static, least, product
+from relaxkit.tir_kernels.dims import as_dim, as_expr, find_all, is_static, least, product
 
 # dlight gives each result of a reduction a whole block. For windows this small, a thread is enough.
 _SHORT_REDUCTION = 128
@@ -15,7 +14,7 @@ _SHORT_REDUCTION = 128
 
 def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """The function, with every statement inside some launch."""
-    if not _find(func.body, tirx.BufferStore):  # It only calls other functions.
+    if not find_all(func.body, tirx.BufferStore):  # It only calls other functions.
         return func
     return _on_gpu(_by_dlight(func, target)).with_attr("tirx.is_scheduled", True)
 
@@ -32,12 +31,6 @@ def skipping_empty(func: tirx.PrimFunc, outputs: int) -> tirx.PrimFunc:
     return _inside_root(func, lambda body: tirx.For(turn, first, turns, tirx.ForKind.SERIAL, body))
 
 
-def _find(node: Any, kind: Any) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
-
-
 def _by_dlight(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     from tvm.s_tir.dlight import gpu  # Slow to import, and of no use on a CPU.
 
@@ -51,7 +44,7 @@ def _by_dlight(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 
 
 def _has_long_reduction(func: tirx.PrimFunc) -> bool:
-    for block in _find(func.body, s_tir.SBlock):
+    for block in find_all(func.body, s_tir.SBlock):
         axes = [axis for axis in block.iter_vars if axis.iter_type == tirx.IterVar.CommReduce]
         length = product(as_dim(axis.dom.extent) for axis in axes)
         if not is_static(length) or length > _SHORT_REDUCTION:
@@ -60,15 +53,15 @@ def _has_long_reduction(func: tirx.PrimFunc) -> bool:
 
 
 def _launches(stmt: tirx.Stmt) -> bool:
-    bound = any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in _find(stmt, tirx.For))
-    return bound or any(attr.attr_key == "thread_extent" for attr in _find(stmt, tirx.AttrStmt))
+    bound = any(loop.kind == tirx.ForKind.THREAD_BINDING for loop in find_all(stmt, tirx.For))
+    return bound or any(attr.attr_key == "thread_extent" for attr in find_all(stmt, tirx.AttrStmt))
 
 
 def _on_gpu(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Give one thread to what dlight left serial, which would read the GPU's memory from the host."""
 
     def launched(stmt: tirx.Stmt) -> tirx.Stmt:
-        if _launches(stmt) or not _find(stmt, tirx.BufferStore):
+        if _launches(stmt) or not find_all(stmt, tirx.BufferStore):
             return stmt
         thread = tirx.IterVar((0, 1), "thread", tirx.IterVar.ThreadIndex, "threadIdx.x")
         return tirx.AttrStmt(thread, "thread_extent", 1, stmt)

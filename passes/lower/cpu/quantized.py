@@ -42,8 +42,9 @@ def lower_quantized(site: Site) -> Expr:
     is_conv, columns = node.op != "matmul", node.shape[-1]
     window = read_window(node, site.result.shape) if is_conv else None
     _require_plain(node, x, weights)
-    signed = weights.values.array.astype(np.int16) - (128 if weights.values.dtype == "uint8" else 0)
-    math = Int8(Machine.of(site.target), small_weights=bool(np.abs(signed).max() <= 64))
+    array, middle = weights.values.array, 128 if weights.values.dtype == "uint8" else 0
+    largest = max(int(array.max()) - middle, middle - int(array.min()))
+    math = Int8(Machine.of(site.target), small_weights=largest <= 64)
     announced(math)
 
     image = (
