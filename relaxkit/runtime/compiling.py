@@ -87,6 +87,7 @@ def obtain(
     if size > _WORTH_COLLECTING:
         gc.collect()
         native.release_freed_memory()
+        native.release_compiler_pages()
     return Compiled(archive, threads, jit, siblings)
 
 

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import importlib.util
 import itertools
+import mmap
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -24,6 +26,9 @@ if "tvm" not in sys.modules:
     tvm_ffi.libinfo.load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=_folders)
 
 _serial = itertools.count(1)
+_COMPILER_MAPPING = re.compile(
+    rb"(?m)^(\w+)-(\w+) r-.p .*/libtvm_compiler\.so\n(?:[A-Z].*\n)*?Anonymous: +(\d+) kB"
+)
 
 
 class LoadError(RelaxkitError):
@@ -99,6 +104,19 @@ def release_freed_memory() -> None:
     """glibc keeps what was freed unless asked."""
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+
+
+def release_compiler_pages() -> None:
+    """Let go of the compiler's code, some 150 MB. The system maps it again from its file when it is used."""
+    try:
+        mappings = _COMPILER_MAPPING.findall(Path("/proc/self/smaps").read_bytes())
+    except OSError:
+        return
+    advise = ctypes.CDLL(None).madvise
+    for start, end, changed_kilobytes in mappings:
+        if not int(changed_kilobytes):  # What the loader has written there would be lost.
+            size = int(end, 16) - int(start, 16)
+            advise(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class ForkSafeLock:

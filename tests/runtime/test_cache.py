@@ -13,7 +13,7 @@ from tvm import relax
 
 import relaxkit
 from relaxkit import extensions
-from relaxkit.runtime import building, cache
+from relaxkit.runtime import building, cache, native
 from tests.runtime.models import WEIGHT, assert_right, encoder, in_new_process, make, write
 
 
@@ -169,3 +169,9 @@ def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder,
         list(pool.map(lambda _: in_new_process(script, path, "whole"), range(2)))
     assert_right(relaxkit.compile(path), weight=WEIGHT)
     assert not builds and [entry.suffix for entry in cache_folder.iterdir()] == [".entry"]
+
+
+def test_the_compiler_works_after_its_pages_were_released():
+    relaxkit.compile(encoder(), cache=False)
+    native.release_compiler_pages()
+    assert_right(relaxkit.compile(encoder(), cache=False))
