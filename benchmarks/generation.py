@@ -112,13 +112,14 @@ def decoding(models: dict[str, Any], peer: Any, path: Path, text: list[int], rou
     data[:] = 1
     threads = next(iter(models.values())).threads
     readers = {f"read {streams}": memory_reader(data, streams, threads) for streams in _READERS}
-    seconds = timing.interleaved(
-        {name: next_token(start) for name, start in starts.items()} | readers, rounds, 0.3
-    )
+    steps = {name: next_token(start) for name, start in starts.items()}
+    beside_peer = timing.interleaved(steps, rounds, 0.3)
+    # The bandwidth changes whenever a host moves its virtual cores, so these turns are short and unbroken.
+    seconds = timing.interleaved({name: steps[name] for name in models} | readers, 4 * rounds, 0.06, settle=0)
     bandwidth, rows = data.nbytes / min(seconds[name] for name in readers), []
-    for name in starts:
-        size = count * BYTES_PER_WEIGHT.get(name, 4)
-        row = {"decoding": name, "tokens/s": 1 / seconds[name], f"× {PEER}": seconds[PEER] / seconds[name]}
+    for name in models:
+        size, speed_up = count * BYTES_PER_WEIGHT[name], beside_peer[PEER] / beside_peer[name]
+        row = {"decoding": name, "tokens/s": 1 / seconds[name], f"× {PEER}": speed_up}
         row |= {"weights MB": size / 1e6, "read GB/s": bandwidth / 1e9, "limit tokens/s": bandwidth / size}
         rows.append(row | {"% of limit": 100 * size / bandwidth / seconds[name]})
     return rows

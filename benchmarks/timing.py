@@ -16,12 +16,18 @@ _SETTLE_SECONDS = 0.25
 RESULTS = Path(__file__).parent / "results"
 
 
-def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: float) -> dict[str, float]:
-    """Seconds a call: the median over rounds of each round's median. Every round times every runtime."""
+def interleaved(
+    calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: float, settle: float = _SETTLE_SECONDS
+) -> dict[str, float]:
+    """Seconds a call: the median over rounds of each round's median. Every round times every runtime.
+
+    A shared machine changes speed between rounds, so each is first scaled to the pace of the median round.
+    Calls that share their threads need no time to `settle`.
+    """
     medians: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(settle)
             call()
             samples, end = [], time.perf_counter() + seconds
             while len(samples) < 3 or time.perf_counter() < end:
@@ -29,7 +35,8 @@ def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int, seconds: fl
                 call()
                 samples.append(time.perf_counter() - start)
             medians[name].append(statistics.median(samples))
-    return {name: statistics.median(values) for name, values in medians.items()}
+    paces = np.exp(np.log(list(medians.values())).mean(axis=0))
+    return {name: float(np.median(values / paces) * np.median(paces)) for name, values in medians.items()}
 
 
 def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from relaxkit.runtime import tensors
 from relaxkit.runtime.program import FORGET
 from relaxkit.runtime.recipes import WEIGHT_BYTES, Ledger
 from relaxkit.runtime.signature import Dimension, TensorSpec
+from relaxkit.tir_kernels.cpu.loops import POOL_NOTICE
 
 
 def is_weight(constant: tvm.ir.GenericConst) -> bool:
@@ -61,7 +62,10 @@ def lift_weights(module: tvm.IRModule, ledger: Ledger) -> tuple[tvm.IRModule, li
 
 
 def announce_loops(module: tvm.IRModule) -> tvm.IRModule:
-    """Tell pool.c the length of each parallel loop, so that it can cut the loop into small tasks."""
+    """Tell pool.c the length of each parallel loop, so that it can cut the loop into small tasks.
+
+    The kernels' own notices to it become calls as well.
+    """
     fixed_teams = False
 
     def announce(loop: tirx.For) -> tirx.Stmt:
@@ -76,6 +80,9 @@ def announce_loops(module: tvm.IRModule) -> tvm.IRModule:
     def watch(attribute: tirx.AttrStmt) -> tirx.Stmt:
         nonlocal fixed_teams
         fixed_teams |= str(attribute.attr_key).startswith("pragma_parallel")
+        if attribute.attr_key == POOL_NOTICE:
+            notice = tirx.Evaluate(tirx.call_extern("void", *attribute.value.args))
+            return tirx.SeqStmt([notice, attribute.body])
         return attribute
 
     announced = module.clone()

@@ -6,6 +6,9 @@
  *
  * Each thread starts on its own share of a loop, and then takes what its neighbours have not reached
  * from the far end of theirs: cores differ in speed from one moment to the next.
+ *
+ * Between two launches the memory would stand still. A run mostly reads the same weights in the same
+ * order as the one before it, so idle workers fetch the start of their share of the next ones.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -24,9 +27,23 @@ enum {
   STACK_BYTES = 8 << 20, /* As much as a main thread has; kernels keep tiles on the stack. */
   TASKS_PER_THREAD = 32, /* Finer tasks balance better, and each costs some tens of nanoseconds. */
   NEIGHBOURS_HELPED = 3, /* Looking at each one costs a cache miss. */
+  REMEMBERED = 1024,     /* Weight matrices of one run. */
+  AHEAD_BYTES = 1 << 18, /* Fetched by an idle worker; they must stay in its L2. */
+  BYTES_PER_LOOK = 512,  /* Fetched from each stream between two looks for work. */
+  CACHE_LINE = 64,
   BARRIER_STRIDE = 16,   /* The layout that TVMBackendParallelBarrier expects. */
 };
 enum { IDLE, POSTED, RUNNING };
+
+/* Read as `streams` equal parts, each of which the threads divide in order. */
+typedef struct {
+  uintptr_t start, bytes, streams;
+} Weights;
+
+/* What a worker fetches while idle. A mix of old and new values only fetches the wrong lines. */
+typedef struct {
+  atomic_uintptr_t start, bytes, stride, streams;
+} Errand;
 
 typedef struct Worker {
   /* One cache line, which is all that moves between two cores in a launch. */
@@ -38,6 +55,7 @@ typedef struct Worker {
   TVMParallelGroupEnv env;
   TVMFFIObjectHandle error;
   struct Worker* teammate; /* A ring, through the calling thread. */
+  _Alignas(128) Errand errand;
   /* Guarded by `lock`. */
   _Alignas(128) int asleep;
   pthread_cond_t wake;
@@ -48,6 +66,8 @@ typedef struct {
   Worker caller;
   int threads, cores, members; /* There are no members until the run is admitted. */
   int64_t iterations;          /* Of the next launch, where the kernel has said. */
+  int matrices;                /* Announced so far. */
+  Weights upcoming;
   int* barrier;
 } Run;
 
@@ -58,6 +78,7 @@ static int busy_cores;
 static unsigned tickets, serving;
 static _Thread_local Run* current;
 static _Thread_local int in_task;
+static _Thread_local Weights history[REMEMBERED + 1];
 
 void* heap_take(size_t bytes);
 void heap_give(void* data);
@@ -108,15 +129,29 @@ static int try_task(Worker* worker) {
   return 1;
 }
 
+/* Go on from `at`, if anything is left. Prefetching cannot fault, so the weights may be gone by now. */
+static int run_errand(Errand* errand, uintptr_t* at, uintptr_t* end) {
+  if (errand->start) *at = atomic_exchange(&errand->start, 0), *end = *at + errand->bytes;
+  if (*at >= *end) return 0;
+  for (uintptr_t stream = 0, streams = errand->streams, stride = errand->stride; stream < streams; stream++) {
+    for (int line = 0; line < BYTES_PER_LOOK; line += CACHE_LINE)
+      __builtin_prefetch((void*)(*at + stream * stride + line), 0, 2);
+  }
+  *at += BYTES_PER_LOOK;
+  return 1;
+}
+
 static void* work(void* argument) {
   Worker* self = argument;
   int64_t idle_since = 0;
+  uintptr_t fetched = 0, fetch_end = 0;
   in_task = 1;
   for (unsigned spins = 0;;) {
     if (try_task(self)) {
       idle_since = spins = 0;
       continue;
     }
+    if (run_errand(&self->errand, &fetched, &fetch_end)) continue;
     spin(&spins);
     if (spins % SPINS_PER_YIELD || atomic_load(&self->hired)) continue;
     if (!idle_since) idle_since = now_ns();
@@ -186,6 +221,27 @@ void relaxkit_expect(int64_t iterations) {
   if (current && !in_task) current->iterations = iterations;
 }
 
+/* Kernels call this before they go through constant weights. */
+void relaxkit_reads(uintptr_t start, int64_t bytes, int64_t streams) {
+  Run* run = current;
+  if (!run || in_task || run->matrices == REMEMBERED) return;
+  Weights* known = history + run->matrices++;
+  run->upcoming = known->start == start ? known[1] : (Weights){0};
+  *known = (Weights){start, (uintptr_t)bytes, (uintptr_t)streams};
+}
+
+static void send_errands(Run* run) {
+  Weights next = run->upcoming;
+  uintptr_t stride = next.bytes / next.streams, share = stride / run->members, most = AHEAD_BYTES / next.streams;
+  for (Worker* worker = run->caller.teammate; worker != &run->caller; worker = worker->teammate) {
+    atomic_store_explicit(&worker->errand.bytes, share < most ? share : most, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.stride, stride, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.streams, next.streams, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.start, next.start += share, memory_order_release);
+  }
+  run->upcoming.start = 0;
+}
+
 /* Generated code gives every task the same whole number of iterations; this count leaves none empty. */
 static int count_tasks(Run* run) {
   int64_t iterations = run->iterations, most = run->members * TASKS_PER_THREAD;
@@ -212,6 +268,7 @@ static int launch(FTVMParallelLambda task, void* closure, int num_task) {
     atomic_store_explicit(&worker->state, POSTED, memory_order_release);
     first = end;
   }
+  if (run->upcoming.start) send_errands(run);
   int status = 0;
   in_task = 1;
   for (int member = 0; member < run->members; member++, worker = worker->teammate) {

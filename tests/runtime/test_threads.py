@@ -16,6 +16,7 @@ from tvm.script import tirx as T
 import relaxkit
 from relaxkit.runtime import threads
 from tests.runtime.models import assert_right, encoder, feed, in_new_process, write
+from tests.support import close, onnx_model, rand
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -249,3 +250,19 @@ def test_the_default_follows_quotas_and_physical_cores(tmp_path, monkeypatch, fi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert threads.default_threads(tmp_path) == expected
+
+
+def test_fetching_ahead_survives_the_weights_of_a_dropped_model():
+    def chain(layers):
+        weights = {f"w{n}": rand(256, 260 if n == layers - 1 else 256, seed=n) / 16 for n in range(layers)}
+        body = " ".join(f"t{n} = MatMul(x{n}, w{n}) x{n + 1} = Relu(t{n})" for n in range(layers))
+        graph = onnx_model(f"(float[M,256] x0) => (float[M,260] x{layers}) {{ {body} }}", **weights)
+        return relaxkit.compile(graph, threads=3), weights.values()
+
+    for layers in (4, 2, 3):
+        model, weights = chain(layers)
+        for rows in (1, 1, 9, 9, 1):
+            wanted = x = rand(rows, 256)
+            for matrix in weights:
+                wanted = np.maximum(wanted @ matrix, 0)
+            close(model.run({"x0": x})[0], wanted)

@@ -3,7 +3,7 @@
 import tvm
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.loops import elements, tasks
+from relaxkit.tir_kernels.cpu.loops import announce_weights, elements, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, multiply
@@ -12,7 +12,7 @@ from relaxkit.tir_kernels.cpu.transpose import copy_transposed
 from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product, same, unravel
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Buffer, Kernel, define, either, scratch, serial, store
+from relaxkit.tir_kernels.script import Buffer, Kernel, address, define, either, scratch, serial, store
 from relaxkit.tir_kernels.view import View
 
 
@@ -44,10 +44,11 @@ def linear(
                 math.stage(source, define("start", x.offset(row, 0)), depth, left, row * words)
             x = View.of((rows, words))
         steps = Depth.contiguous(depth, tile)
-        for single in either(suits_single_row(tile, columns, steps) and rows == 1):
+        for single in either(suits_single_row(columns, steps) and rows == 1):
             if single:
                 multiply_single_row(tile, columns, steps, left, x.offset(0, 0), right, writer, products)
                 continue
+            announce_weights(address(right), panels * steps.total * tile.width)
             multiply(
                 tile,
                 batches=1,

@@ -13,6 +13,7 @@ from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, 
 CACHE_LINE = 64
 # Starting the worker threads costs about as much as streaming this many elements through one core.
 PARALLEL_ELEMENTS = 16384
+POOL_NOTICE = "relaxkit.pool_notice"
 
 
 def is_large(work: Dim) -> Any:
@@ -29,6 +30,16 @@ def tasks(count: Dim, work: Dim) -> Iterator[Expr]:
         for large in either(False if same(count, 1) else is_large(work)):
             with T.parallel(as_expr(count)) if large else serial(count) as task:
                 yield task
+
+
+def announce_weights(start: Expr, words: Dim, streams: int = 1) -> None:
+    """Say that the next tasks go in order through each of `streams` equal parts of these constant weights.
+
+    relaxkit's pool learns which weights come next, and has idle workers fetch them. Elsewhere it is no code.
+    """
+    notice = tirx.call_pure_extern("int32", "relaxkit_reads", start, as_expr(4 * words), as_expr(streams))
+    with T.attr(0, POOL_NOTICE, notice):
+        T.evaluate(0)
 
 
 def elements(count: Dim, lanes: int, whole: bool = False) -> Iterator[Expr]:
