@@ -28,7 +28,7 @@ BLOCK = """(float[B,Q,48] q, float[B,K,48] k, float[B,K,48] v INPUT) => (float[B
     s = MatMul(qh, kt)  z = Div(s, four)  MASK  p = Softmax(a)  GUARD
     o = MatMul(w, vh)  t = Transpose<perm=[0,2,1,3]>(o)  y = Reshape(t, merge) }"""
 NUMBERS = dict(split=[0, 0, 3, 16], merge=[0, 0, 48], four=4.0, zero=0.0, hidden=-np.inf, huge=1e35)
-LENGTHS = [(1, 1), (2, 300), (17, 5), (83, 270)]
+LENGTHS = [(1, 1), (2, 300), (17, 5), (83, 270), (37, 515)]
 
 
 def block(mask, mask_input="", guard=False):
@@ -126,9 +126,15 @@ def test_heads_of_unknown_width_fall_back_to_products():
 @pytest.mark.skipif("avx512bf16" not in Machine.of(HOST).features, reason="this CPU has no bfloat16 product")
 def test_bfloat16_products():
     model = block("a = Add(z, m)", "float[Q,K] m")
-    feeds = [[*qkv(q, k), np.where(np.tri(q, k), 0, LOWEST).astype("f")] for q, k in LENGTHS]
+    feeds = [
+        [*qkv(q, k), np.where(np.tri(q, k, reach), 0, LOWEST).astype("f")]
+        for q, k in LENGTHS
+        for reach in (0, k - 21)
+    ]
     built = check_onnx(model, *feeds, precision="bfloat16", tolerance=1e-2)
     assert np.abs(built.run(*feeds[-1])[0] - oracle(model)(*feeds[-1])[0]).max() > 1e-4
+    feeds[-1][-1].view(np.int32)[3, 2] = -1  # The NaN that rounding up turns into zero.
+    assert (np.isnan(built.run(*feeds[-1])[0]).all((0, 2)) == (np.arange(37) == 3)).all()
 
 
 def test_a_bfloat16_bias_is_widened_outside_the_kernel():

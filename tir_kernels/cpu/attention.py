@@ -10,7 +10,15 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.attention_products import PairedProducts, Products, suits_bfloat16
+from relaxkit.tir_kernels.cpu.attention_products import (
+    KEYS_PER_BLOCK,
+    PairedProducts,
+    Products,
+    matrix_of_turn,
+    paired,
+    query_tile,
+    suits_bfloat16,
+)
 from relaxkit.tir_kernels.cpu.attention_rows import attend_by_rows, suits_rows
 from relaxkit.tir_kernels.cpu.loops import elements, fold_lanes, load, splat, tasks
 from relaxkit.tir_kernels.cpu.machine import Machine
@@ -34,8 +42,6 @@ from relaxkit.tir_kernels.script import (
 from relaxkit.tir_kernels.specs import HIDDEN, Attention
 from relaxkit.tir_kernels.vector_math import exp_nonpositive, without_library_calls
 
-# A block of scores for 64 queries then fills L1; smaller blocks rescale the sums more often.
-_KEYS_PER_BLOCK = 128
 _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
 
@@ -52,19 +58,15 @@ def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.
             if few_queries:
                 attend_by_rows(machine, spec, q, k, v, operands, out)
                 continue
-            width = machine.widest_tile * machine.lanes
-            heads = batch[-1] if batch else 1
-            extents = [heads, product(batch[:-1]), ceil_div(queries, width)]
-            # Heads outermost: every thread then gets its share of a ragged batch's long sequences.
-            for task in tasks(
-                product(extents), product([*batch, queries, spec.k.shape[-2] + 1, depth]) // 4 + 1
-            ):
-                head, sequence, block = unravel(task, extents)
-                matrix, first = define("matrix", sequence * heads + head), define("first", block * width)
-                math = (
-                    BFloat16(machine) if bfloat16 and suits_bfloat16(machine, spec) else Arithmetic(machine)
-                )
-                _QueryBlock(math, spec, operands, matrix, first).attend(q, k, v, out)
+            math = BFloat16(machine) if bfloat16 and suits_bfloat16(machine, spec) else Arithmetic(machine)
+            keys, values = paired(math, spec, k, v) if isinstance(math, BFloat16) else (k, v)
+            width = query_tile(math).width
+            extents = [product(batch), ceil_div(queries, width)]
+            work = product([*batch, queries, spec.k.shape[-2] + 1, depth]) // 4 + 1
+            for task in tasks(product(extents), work):
+                turn, block = unravel(task, extents)
+                matrix, first = define("matrix", matrix_of_turn(spec, turn)), define("first", block * width)
+                _QueryBlock(math, spec, operands, matrix, first).attend(q, keys, values, out)
     return kernel.module
 
 
@@ -77,14 +79,14 @@ class _QueryBlock:
         self.spec, self.operands, self.matrix, self.first = spec, operands, matrix, first
         self.machine = machine = math.machine
         self.math = math
-        self.lanes, self.width = machine.lanes, machine.widest_tile * machine.lanes
+        self.lanes, self.width = machine.lanes, query_tile(math).width
         self.count = define("count", least(self.width, spec.q.shape[-2] - first))
         self.vectors = define("vectors", ceil_div(self.count, self.lanes))
-        self.scores = scratch("scores", _KEYS_PER_BLOCK * self.width)
+        self.scores = scratch("scores", KEYS_PER_BLOCK * self.width)
         self.mixed = scratch("mixed", spec.v.shape[-1] * self.width)
         self.largest, self.total = scratch("largest", self.width), scratch("total", self.width)
         self.staged = [
-            scratch("staged", self.width * (_KEYS_PER_BLOCK if view.varies_along(-1) else 1), view.dtype)
+            scratch("staged", self.width * (KEYS_PER_BLOCK if view.varies_along(-1) else 1), view.dtype)
             if view.varies_along(-2)
             else None
             for view in spec.score.operands
@@ -99,15 +101,17 @@ class _QueryBlock:
         copy_transposed(self.machine, q, start, spec.q.stride(-2), queries, 0, self.width, self.count, depth)
         self._stage(0, 1, along_keys=False)
         kind = PairedProducts if isinstance(self.math, BFloat16) else Products
-        products = kind(self.math, spec, self.matrix, self.vectors, queries, _KEYS_PER_BLOCK)
+        products = kind(self.math, spec, self.matrix, self.vectors, queries)
 
-        blocks = RowSplit(keys, _KEYS_PER_BLOCK)
+        step = self.math.per_step
+        blocks = RowSplit(ceil_div(keys, step), KEYS_PER_BLOCK // step)
         skipped, again = Variable("skipped", 0), Variable("again", 1)
         # Where a query's keys are all masked they all count, so the first attempt was wrong to skip any.
         with serial(2 if spec.maskable else 1) as attempt, when(again.get() != 0):
             self._clear()
             with serial(blocks.count) as block:
-                key, count = define("key", blocks.start(block)), Variable("keys", blocks.height(block))
+                key = define("key", blocks.start(block) * step)
+                count = Variable("keys", least(blocks.height(block) * step, keys - key))
                 self._stage(key, count.get(), along_keys=True)
                 if spec.maskable:
                     with when(attempt == 0):

@@ -2,7 +2,8 @@
 
     c[i, :] (+)= sum over s, k of a[rows[i] + s * a_segment + k * a_step] * b[(s * depth + k) * b_step :]
 
-Rows of `a` are given by a table of offsets, so a convolution needs no unrolled copy of its image.
+Rows of `a` are given by a table of offsets, so a convolution needs no unrolled copy of its image;
+evenly spaced ones need no table.
 Each form of tile is compiled once in a program, as a private function that the kernels call.
 """
 
@@ -34,10 +35,11 @@ from relaxkit.tir_kernels.script import (
 )
 
 # More rows would run out of registers for their addresses.
-MOST_ROWS = 8
+_MOST_ROWS = 8
 # A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
 _MEMORY_BOUND_ROWS, _WORDS_AHEAD = 2, 512
-_INTEGERS = ("a_step", "a_segment", "b_step", "c_step", "segments", "depth", "accumulate", "ahead_step")
+_STEPS = ("a_step", "a_segment", "b_step", "c_step")
+_INTEGERS = (*_STEPS, "segments", "depth", "accumulate", "ahead_step", "row_step")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Tile:
     def rows(self) -> int:
         """The sums get the registers left by one row of weights and two broadcasts."""
         free = self.arithmetic.machine.registers - self.arithmetic.spare_registers - self.vectors - 2
-        return min(MOST_ROWS, free // self.vectors)
+        return min(_MOST_ROWS, free // self.vectors)
 
     @property
     def width(self) -> int:
@@ -84,7 +86,7 @@ class Tile:
         self,
         height: Dim,
         a: Expr,
-        rows: Buffer,
+        rows: Buffer | None,
         b: Expr,
         c: Expr,
         depth: Dim,
@@ -97,12 +99,16 @@ class Tile:
         accumulate: Dim = 0,
         ahead: Expr = None,
         ahead_step: Dim = 0,
+        row_step: Dim = 0,
     ) -> None:
-        """Emit the product for `height` rows. With `ahead`, step k prefetches k * `ahead_step` bytes on."""
+        """Emit the product for `height` rows. With `ahead`, step k prefetches k * `ahead_step` bytes on.
+
+        Without `rows`, row i starts at i * `row_step`.
+        """
         steps = [a_step, a_segment, *(self.width if step is None else step for step in (b_step, c_step))]
-        integers = [as_dim(value) for value in (*steps, segments, depth, accumulate, ahead_step)]
-        args = [a, address(rows), b, c, b if ahead is None else ahead, *integers]
-        form = _Form.of(self, integers, prefetches=ahead is not None)
+        integers = [as_dim(value) for value in (*steps, segments, depth, accumulate, ahead_step, row_step)]
+        args = [a, a if rows is None else address(rows), b, c, b if ahead is None else ahead, *integers]
+        form = _Form.of(self, integers, prefetches=ahead is not None, has_table=rows is not None)
         if isinstance(height, int):
             call(_fixed_height(form, height), *args)
         else:
@@ -133,21 +139,22 @@ class _Form:
     tile: Tile
     constants: tuple[int | None, ...]
     prefetches: bool
+    has_table: bool
 
     @staticmethod
-    def of(tile: Tile, integers: list[Dim], prefetches: bool) -> "_Form":
+    def of(tile: Tile, integers: list[Dim], prefetches: bool, has_table: bool) -> "_Form":
         # Each form takes time to compile. Layers of many depths share one; attention's short products gain
         # from knowing everything.
         wanted = ("a_step", "b_step", "c_step") if prefetches else _INTEGERS
         pairs = zip(_INTEGERS, integers, strict=True)
-        return _Form(
-            tile, tuple(v if name in wanted and is_static(v) else None for name, v in pairs), prefetches
-        )
+        constants = tuple(v if name in wanted and is_static(v) else None for name, v in pairs)
+        return _Form(tile, constants, prefetches, has_table)
 
     def name(self, height: int | str) -> str:
         tile, known = self.tile, "_".join("n" if value is None else str(value) for value in self.constants)
         shape = f"{height}x{tile.panels}x{tile.vectors}x{tile.arithmetic.lanes}"
-        return f"tile_{tile.arithmetic.name}_{shape}_{known}".replace("-", "m")
+        kind = "tile" if self.has_table else "even_tile"
+        return f"{kind}_{tile.arithmetic.name}_{shape}_{known}".replace("-", "m")
 
 
 def _arguments(math: Arithmetic) -> list[Expr]:
@@ -190,14 +197,14 @@ class _TileProduct:
     """The micro-kernel for one height. Its loops over rows are unrolled, so that the sums are registers."""
 
     def __init__(self, form: _Form, height: int) -> None:
-        tile, self.prefetches = form.tile, form.prefetches
+        tile, self.prefetches, self.has_table = form.tile, form.prefetches, form.has_table
         self.tile, self.height, self.math, self.lanes = tile, height, tile.arithmetic, tile.arithmetic.lanes
         self.a, self.rows, self.b, self.c, self.ahead, *integers = _arguments(self.math)
         integers = [
             given if known is None else known for known, given in zip(form.constants, integers, strict=True)
         ]
         self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
-        self.segments, self.depth, self.accumulate, self.ahead_step = integers[4:]
+        self.segments, self.depth, self.accumulate, self.ahead_step, self.row_step = integers[4:]
         self.vectors = tile.vectors * tile.panels
         self.blocks: list[str] = []
 
@@ -266,7 +273,7 @@ class _TileProduct:
                 yield i, j
 
     def _left(self, i: Dim, word: Dim) -> Expr:
-        return splat(self.a[self.rows[i] + word], self.lanes)
+        return splat(self.a[(self.rows[i] if self.has_table else i * self.row_step) + word], self.lanes)
 
     def _right(self, row: Dim, j: int) -> Expr:
         panel, j = divmod(j, self.tile.vectors)
