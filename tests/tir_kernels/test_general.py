@@ -39,6 +39,17 @@ def test_operators_are_right_threaded_and_vectorized(name):
     assert name != "choice" or "AllocWorkspace" not in code  # Named values are registers.
 
 
+@pytest.mark.parametrize("tail", [op.nn.relu, lambda x: op.sum(x, -1), lambda x: op.max(x, 0), op.exp])
+def test_a_concatenation_of_rows_is_one_loop_for_each(tail):
+    def body(_, a, b, c):
+        return tail(op.concat([a, op.concat([b, c, b], -1), op.negative(a)], -1))
+
+    widths = dict(a=37, b=1, c=64)
+    mod = relax_module(body, **{name: ("n", width) for name, width in widths.items()})
+    check_relax(mod, *([rand(n, width) for width in widths.values()] for n in (1, 300)))
+    assert tail is not op.nn.relu or "if_then_else" not in relaxkit.get_pipeline(HOST)(mod).script()
+
+
 def test_other_types_and_indexes_of_extremes():
     def body(emit, x):
         return relax.Tuple([emit(op.sum(x, -1)), emit(op.argmax(x, -1)), emit(op.less(x, op.max(x, 0)))])

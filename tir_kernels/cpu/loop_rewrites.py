@@ -1,17 +1,22 @@
-"""Two things that a schedule cannot say, done to the loops after it."""
+"""Things that a schedule cannot say, done to the loops after it."""
 
+import itertools
 from typing import Any
 
+import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
 from relaxkit.tir_kernels.cpu.loops import is_large
-from relaxkit.tir_kernels.dims import Dim, as_dim, product
+from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, product, simplify
 from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
 
 def finish_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Give a cut-short vector loop a scalar twin, and a threaded loop a serial twin for small shapes."""
+    """Give a cut-short vector loop a scalar twin, and a threaded loop a serial twin for small shapes.
+
+    A loop across the parts of a concatenation becomes a loop for each.
+    """
     func = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, _finish_loop)))
     return func.with_attr(KERNEL_ATTRS)
 
@@ -24,7 +29,35 @@ def _finish_loop(loop: tirx.For) -> tirx.Stmt:
         if isinstance(large, bool):
             return loop if large else _serial(loop)
         return tirx.IfThenElse(large, loop, _renewed(_serial(loop)))
-    return loop
+    return _split_at_seams(loop) if loop.kind == tirx.ForKind.SERIAL else loop
+
+
+def _split_at_seams(loop: tirx.For) -> tirx.Stmt:
+    """One loop for each part of a concatenation along this axis: LLVM vectorizes none with the branches in."""
+    realize, extent = loop.body, as_dim(loop.extent)
+    if not (isinstance(realize, s_tir.SBlockRealize) and is_static(extent) and as_dim(loop.min) == 0):
+        return loop
+    pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+    axis = next((axis.var for axis, value in pairs if value.same_as(loop.loop_var)), None)
+
+    def seam(call: tvm.ir.Call) -> int | None:
+        """Where the call chooses by `seam <= axis`."""
+        test = simplify(call.args[0]) if getattr(call.op, "name", "").endswith("if_then_else") else None
+        is_seam = isinstance(test, tirx.LE) and isinstance(test.a, tirx.IntImm) and test.b.same_as(axis)
+        return test.a.value if test is not None and is_seam else None
+
+    def part(start: int, end: int) -> tirx.Stmt:
+        def decide(call: tvm.ir.Call) -> Any:
+            return call if (at := seam(call)) is None else call.args[1 if at <= start else 2]
+
+        body = tvm_ffi.structural_map(realize, (tvm.ir.Call, decide))
+        bounds = (tirx.IntImm(loop.extent.ty.dtype, bound) for bound in (start, end - start))
+        return _renewed(tirx.For(loop.loop_var, *bounds, loop.kind, body))
+
+    seams = {at for call in find_all(realize, tvm.ir.Call) if (at := seam(call)) and 0 < at < extent}
+    if not seams or realize.block.alloc_buffers:
+        return loop
+    return tirx.SeqStmt([part(*ends) for ends in itertools.pairwise([0, *sorted(seams), extent])])
 
 
 def _peel_tail(loop: tirx.For) -> tirx.Stmt:
@@ -63,5 +96,5 @@ def _iterations(stmt: tirx.Stmt) -> Dim:
     if isinstance(stmt, tirx.IfThenElse):
         return _iterations(stmt.then_case)
     if isinstance(stmt, tirx.SeqStmt):
-        return _iterations(stmt.seq[-1])
+        return sum(map(_iterations, stmt.seq))
     return 1
