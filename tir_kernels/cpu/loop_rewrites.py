@@ -33,7 +33,7 @@ def _finish_loop(loop: tirx.For) -> tirx.Stmt:
 
 
 def _split_at_seams(loop: tirx.For) -> tirx.Stmt:
-    """One loop for each part of a concatenation along this axis: LLVM vectorizes none with the branches in."""
+    """One loop for each part of a concatenation along this axis: LLVM cannot vectorize the branches."""
     realize, extent = loop.body, as_dim(loop.extent)
     if not (isinstance(realize, s_tir.SBlockRealize) and is_static(extent) and as_dim(loop.min) == 0):
         return loop

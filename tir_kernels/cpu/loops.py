@@ -16,12 +16,17 @@ PARALLEL_ELEMENTS = 16384
 POOL_NOTICE = "relaxkit.pool_notice"
 
 
+def reaches(size: Dim, bound: int) -> Any:
+    """Whether `size` >= `bound`, to choose a form: a bool where any run-time shape gives that answer."""
+    if is_static(size):
+        return size >= bound
+    smallest = simplify(tvm_ffi.structural_map(size, (tirx.Var, lambda var: tirx.const(1, var.ty.dtype))))
+    return True if is_static(smallest) and smallest >= bound else size >= bound
+
+
 def is_large(work: Dim) -> Any:
-    """Whether `work` elements are worth threads: a bool where any run-time shape gives that answer."""
-    if is_static(work):
-        return work >= PARALLEL_ELEMENTS
-    smallest = simplify(tvm_ffi.structural_map(work, (tirx.Var, lambda var: tirx.const(1, var.ty.dtype))))
-    return True if is_static(smallest) and smallest >= PARALLEL_ELEMENTS else work >= PARALLEL_ELEMENTS
+    """Whether `work` elements are worth threads."""
+    return reaches(work, PARALLEL_ELEMENTS)
 
 
 def tasks(count: Dim, work: Dim) -> Iterator[Expr]:

@@ -12,9 +12,8 @@ import tvm
 from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.loops import elements, load, splat, tasks
-from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, load, reaches, splat, tasks
+from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.cpu.product import Depth, multiply
 from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, product, unravel
@@ -24,7 +23,9 @@ from relaxkit.tir_kernels.script import (
     Expr,
     Kernel,
     Variable,
+    address,
     define,
+    either,
     scratch,
     serial,
     span,
@@ -37,6 +38,8 @@ from relaxkit.tir_kernels.specs import Window
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # In units of one multiply-add: transforming one value, and reading one weight from main memory.
 _TRANSFORM_COST, _WEIGHT_COST = 28, 10
+# Fewer would leave threads idle.
+_FEWEST_BANDS = 12
 
 
 def fastest_form(math: Arithmetic, window: Window) -> tuple[Arithmetic, int] | None:
@@ -79,61 +82,83 @@ def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def winograd(math: Arithmetic, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
     """main(x, packed weights, *operands, out)."""
-    inputs, outputs, points = window.channels, window.out_channels, (side + 2) ** 2
-    machine, tile, words = math.machine, Tile.fitting(math, outputs), math.left_words(inputs)
-    panels = ceil_div(outputs, tile.width)
-    grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
-    patches = product(grid)
+    layer = _Layer(math, window, side)
     with Kernel() as kernel:
         image = kernel.input("x", window.in_shape)
-        weights = kernel.input("weights", (points, panels, words, tile.width), math.word)
-        operands = kernel.operands(epilogue.operands)
-        writer = Writer(epilogue, operands, kernel.output("out", window.out_shape), outputs, machine.lanes)
-        spread = math.staging_buffer(patches * points * words)
-        products = scratch("products", patches * points * outputs + 1)
-        _transform_image(math, window, side, grid, image, spread)
-        multiply(
-            tile,
-            batches=points,
-            rows=patches,
-            columns=outputs,
-            depth=Depth.contiguous(inputs, tile),
-            left=spread,
-            row_offset=lambda point, patch: (patch * points + point) * words,
-            right=weights,
-            batch_offset=lambda point: point * (panels * words * tile.width),
-            writer=Writer(NO_EPILOGUE, [], products, outputs, machine.lanes),
-            place=lambda point, patch: (patch * points + point, 0),
+        weights = kernel.input(
+            "weights", (layer.points, layer.panels, layer.words, layer.tile.width), math.word
         )
-        _transform_products(machine, window, side, grid, products, writer)
+        operands, out = kernel.operands(epilogue.operands), kernel.output("out", window.out_shape)
+        writer = Writer(epilogue, operands, out, window.out_channels, math.lanes)
+        for large in either(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches)):
+            (layer.by_bands if large else layer.by_stages)(image, weights, writer)
     return kernel.module
 
 
-def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Expr], None]) -> None:
-    values = [Variable("value", value).get() for value in values]
-    for index, row in enumerate(matrix):
-        terms = sorted(
-            ((float(c), v) for c, v in zip(row, values, strict=True) if c), key=lambda t: t[0] != 1
+class _Layer:
+    def __init__(self, math: Arithmetic, window: Window, side: int) -> None:
+        self.math, self.window, self.side, self.points = math, window, side, (side + 2) ** 2
+        self.tile, self.words = Tile.fitting(math, window.out_channels), math.left_words(window.channels)
+        self.panels = ceil_div(window.out_channels, self.tile.width)
+        self.point_words = self.panels * self.words * self.tile.width
+        self.grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
+        self.patches = product(self.grid)
+        # Every band reads all the weights. From beyond L2, wider vectors need more patches to hide that.
+        cached = 4 * self.points * self.point_words <= math.machine.cache_bytes
+        self.band_patches = self.tile.rows * (1 if cached else math.lanes // 4)
+
+    def by_stages(self, image: Buffer, weights: Buffer, writer: Writer) -> None:
+        """Transform the whole image, then multiply, then transform back: the weights are read once."""
+        math, points, words, patches = self.math, self.points, self.words, self.patches
+        inputs, outputs = self.window.channels, self.window.out_channels
+        spread = math.staging_buffer(patches * points * words)
+        products = scratch("products", patches * points * outputs + 1)
+        for patch in tasks(patches, patches * points * inputs):
+            self._transform_patch(patch, image, spread, patch * points * inputs, inputs)
+        multiply(
+            self.tile,
+            batches=points,
+            rows=patches,
+            columns=outputs,
+            depth=Depth.contiguous(inputs, self.tile),
+            left=spread,
+            row_offset=lambda point, patch: (patch * points + point) * words,
+            right=weights,
+            batch_offset=lambda point: point * self.point_words,
+            writer=Writer(NO_EPILOGUE, [], products, outputs, math.lanes),
+            place=lambda point, patch: (patch * points + point, 0),
         )
-        total = terms[0][1] * terms[0][0]
-        for coefficient, value in terms[1:]:
-            total = value * coefficient + total
-        write(index, total)
+        for patch in tasks(patches, patches * points * outputs):
+            self._transform_back(patch, products, patch * points * outputs, outputs, writer)
 
+    def by_bands(self, image: Buffer, weights: Buffer, writer: Writer) -> None:
+        """Take a few patches through all three stages: what lies between them never leaves the cache."""
+        math, tile, points, words = self.math, self.tile, self.points, self.words
+        inputs, columns, rows = self.window.channels, self.panels * tile.width, self.band_patches
+        # A spare cache line after each point, or a patch's points would all compete for a few cache sets.
+        left_step, sum_step = (rows * width + CACHE_LINE // 4 for width in (words, columns))
+        bands = RowSplit(self.patches, rows)
+        for band in tasks(bands.count, self.patches * points * inputs):
+            first, count = define("first", bands.start(band)), bands.height(band)
+            spread, products = math.staging_buffer(points * left_step), scratch("products", points * sum_step)
+            with serial(count) as i:
+                self._transform_patch(first + i, image, spread, i * inputs, left_step * math.per_step)
+            tiles = RowSplit(count, tile.rows)
+            with serial(points) as point, serial(self.panels) as panel, serial(tiles.count) as t:
+                row = define("row", tiles.start(t))
+                left = address(spread, (point * left_step + row * words) * math.per_step)
+                right = address(weights, point * self.point_words + panel * words * tile.width)
+                sums = address(products, point * sum_step + row * columns + panel * tile.width)
+                tile.multiply(tiles.height(t), left, None, right, sums, words, row_step=words, c_step=columns)
+            with serial(count) as i:
+                self._transform_back(first + i, products, i * columns, sum_step, writer)
 
-def _stage(math: Arithmetic, out: Buffer, start: Dim, value: Expr) -> None:
-    vector = Variable("point", value)
-    for lane in elements(math.lanes, math.lanes):
-        store(out, start + lane, math.convert(vector.lane(lane)))
-
-
-def _transform_image(
-    math: Arithmetic, window: Window, side: int, grid: list[Dim], image: Buffer, out: Buffer
-) -> None:
-    matrix, size, lanes, channels = transforms(side)[0], side + 2, math.lanes, window.channels
-    height, width = window.size
-    for patch in tasks(product(grid), product([*grid, size * size * channels])):
-        n, y, x = unravel(patch, grid)
+    def _transform_patch(self, patch: Dim, image: Buffer, out: Buffer, first: Dim, step: int) -> None:
+        """Point p of the patch goes to `first` + p * `step`."""
+        math, window, side = self.math, self.window, self.side
+        matrix, size, lanes, channels = transforms(side)[0], side + 2, math.lanes, window.channels
+        height, width = window.size
+        n, y, x = unravel(patch, self.grid)
         top, left = (
             as_expr(define("corner", i * side - pad)) for i, pad in zip((y, x), window.before, strict=True)
         )
@@ -153,40 +178,56 @@ def _transform_image(
                 _apply(
                     matrix,
                     [pixel.get() for pixel in pixels],
-                    lambda column, value: store(half, span((row * size + column) * lanes, lanes), value),  # noqa: B023
+                    lambda column, value: store(half, span((row * size + column) * lanes, lanes), value),
                 )
             with serial(size) as column:
-                start = (patch * size * size + column) * channels + vector * lanes
+                start = first + column * step + vector * lanes
                 _apply(
                     matrix,
                     [load(half, (row * size + column) * lanes, lanes) for row in range(size)],
-                    lambda row, value: _stage(math, out, start + row * size * channels, value),  # noqa: B023
+                    lambda row, value: _stage(math, out, start + row * size * step, value),
                 )
 
-
-def _transform_products(
-    machine: Machine, window: Window, side: int, grid: list[Dim], products: Buffer, writer: Writer
-) -> None:
-    matrix, size, lanes, channels = transforms(side)[2], side + 2, machine.lanes, window.out_channels
-    height, width = window.out_size
-    for patch in tasks(product(grid), product([*grid, size * size * channels])):
-        n, y, x = (define("at", i) for i in unravel(patch, grid))
+    def _transform_back(self, patch: Dim, products: Buffer, first: Dim, step: int, writer: Writer) -> None:
+        """Point p of the patch lies at `first` + p * `step`."""
+        window, side, lanes = self.window, self.side, self.math.lanes
+        matrix, size, channels = transforms(side)[2], side + 2, window.out_channels
+        height, width = window.out_size
+        n, y, x = (define("at", i) for i in unravel(patch, self.grid))
         half, line = scratch("half", side * size * lanes), scratch("line", side * lanes)
         with serial(channels // lanes) as vector:
             with serial(size) as column:
-                start = (patch * size * size + column) * channels + vector * lanes
+                start = first + column * step + vector * lanes
                 _apply(
                     matrix,
-                    [load(products, start + row * size * channels, lanes) for row in range(size)],
-                    lambda row, value: store(half, span((row * size + column) * lanes, lanes), value),  # noqa: B023
+                    [load(products, start + row * size * step, lanes) for row in range(size)],
+                    lambda row, value: store(half, span((row * size + column) * lanes, lanes), value),
                 )
             with serial(least(side, height - y * side)) as row:
                 _apply(
                     matrix,
                     [load(half, (row * size + column) * lanes, lanes) for column in range(size)],
-                    lambda column, value: store(line, span(column * lanes, lanes), value),  # noqa: B023
+                    lambda column, value: store(line, span(column * lanes, lanes), value),
                 )
                 with serial(least(side, width - x * side)) as column:
                     pixel = (n * height + y * side + row) * width + x * side + column
                     for j in elements(lanes, lanes):
                         writer.write(pixel, vector * lanes + j, [line[column * lanes + j]])
+
+
+def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Expr], None]) -> None:
+    values = [Variable("value", value).get() for value in values]
+    for index, row in enumerate(matrix):
+        terms = sorted(
+            ((float(c), v) for c, v in zip(row, values, strict=True) if c), key=lambda t: t[0] != 1
+        )
+        total = terms[0][1] * terms[0][0]
+        for coefficient, value in terms[1:]:
+            total = value * coefficient + total
+        write(index, total)
+
+
+def _stage(math: Arithmetic, out: Buffer, start: Dim, value: Expr) -> None:
+    vector = Variable("point", value)
+    for lane in elements(math.lanes, math.lanes):
+        store(out, start + lane, math.convert(vector.lane(lane)))
