@@ -9,11 +9,12 @@ from collections.abc import Callable
 import tvm
 from tvm import relax
 
+from relaxkit.passes import views
 from relaxkit.passes.canonical import canonicalize
 from relaxkit.passes.epilogue import is_elementwise
 from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, Graph, Node, substitute
 from relaxkit.passes.rule import graph_pass
-from relaxkit.tir_kernels.dims import as_expr, same_shape
+from relaxkit.tir_kernels.dims import Shape, as_expr, product, same, same_shape
 
 CHANNELS_LAST = {"NCW": "NWC", "NCHW": "NHWC"}
 _REDUCTIONS = ("mean", "sum", "max", "min")
@@ -35,6 +36,31 @@ def _order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
 
 
+def _sources(node: Node) -> list[Node]:
+    """The tensors whose layout decides the node's."""
+    if node.op == "getitem":
+        return node.args[0].args
+    if node.op == "reshape" and node.args[0].op == "permute_dims" and node.args[0].args[0].op == "reshape":
+        return node.args[0].args[0].args[:1]
+    return node.args
+
+
+def _parts(whole: Shape, split: Shape) -> list[int] | None:
+    """The axes of `split` in channel-last order, if it only cuts up the axes of `whole`."""
+    ends = [0]
+    for size in whole:
+        fits = (end for end in range(ends[-1], len(split) + 1) if same(product(split[ends[-1] : end]), size))
+        if (end := next(fits, None)) is None:
+            return None
+        ends.append(end)
+    ends[-1] = len(split)  # Any axes that are left have size one.
+    return [part for axis in _order(len(whole)) for part in range(ends[axis], ends[axis + 1])]
+
+
+def _shape(node: Node, axes: list[int]) -> Expr:
+    return relax.ShapeExpr([as_expr(node.shape[axis]) for axis in axes])
+
+
 class _Converter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -47,6 +73,7 @@ class _Converter:
             "concat": self._concat,
             "getitem": self._split,
             "pad": self._pad,
+            "reshape": self._shuffle,
             "strided_slice": self._slice,
             "take": self._take,
             "image.resize2d": self._resize,
@@ -54,7 +81,7 @@ class _Converter:
 
     def run(self) -> None:
         for node in self.graph:
-            sources = node.args[0].args if node.op == "getitem" else node.args
+            sources = _sources(node)
             if node.known_shape is None or any(source.known_shape is None for source in sources):
                 continue
             if node.op not in (*CONVOLUTIONS, *POOLS) and not self.converted.intersection(sources):
@@ -148,6 +175,19 @@ class _Converter:
         attrs = node.attrs
         widths = [attrs.pad_width[2 * axis + side] for axis in _order(len(node.shape)) for side in (0, 1)]
         return relax.op.nn.pad(self._input(node), widths, attrs.pad_mode, attrs.pad_value)
+
+    def _shuffle(self, node: Node) -> Expr:
+        """Axes are cut up, reordered and joined: a pixel or channel shuffle, or a transposed convolution."""
+        x, moved = _sources(node)[0], node.args[0]
+        if x is moved or len(x.shape) != len(node.shape) or moved.known_shape is None:
+            return None
+        split = moved.args[0]
+        have, wanted = _parts(x.shape, split.shape), _parts(node.shape, moved.shape)
+        if have is None or wanted is None:
+            return None
+        cut = relax.op.reshape(self._twin(x, len(x.shape)), _shape(split, have))
+        order = [have.index(views.permutation(moved)[axis]) for axis in wanted]
+        return relax.op.reshape(relax.op.permute_dims(cut, order), _shape(node, _order(len(node.shape))))
 
     def _slice(self, node: Node) -> Expr:
         _, axes, *bounds = node.value.args

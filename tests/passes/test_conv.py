@@ -43,6 +43,25 @@ def test_forms_with_symbolic_batch_and_image(kernel, inputs, outputs, window, at
     assert built.fused == ["fused_conv_relu"] and kernel in built.kernels
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("inputs", "outputs", "precision"), [(32, 80, "float32"), (256, 144, "bfloat16")])
+@pytest.mark.filterwarnings("ignore:this target has no")
+def test_winograd_on_images_large_enough_for_bands(inputs, outputs, precision, target):
+    text = f"""(float[N,{inputs},H,W] x, float[N,{outputs},H,W] r) => (float[N,{outputs},H,W] y) {{
+        c = Conv<pads=[1,1,1,1]>(x, w)  y = Add(c, r) }}"""
+    feeds = [
+        [rand(n, inputs, h, w), rand(n, outputs, h, w)] for n, h, w in [(1, 75, 69), (101, 3, 10), (0, 9, 9)]
+    ]
+    model, tolerance = (
+        onnx_model(text, w=rand(outputs, inputs, 3, 3)),
+        1e-5 if precision == "float32" else 1e-2,
+    )
+    assert (
+        "winograd"
+        in check_onnx(model, *feeds, target=target, precision=precision, tolerance=tolerance).kernels
+    )
+
+
 def test_one_dimension():
     text = """(float[N,5,L] x) => (float[N,18,?] y) {
         c = Conv<strides=[2], pads=[1,2]>(x, w)  d = Conv<group=18, pads=[4,0]>(c, v)
@@ -145,6 +164,28 @@ def test_the_layout_is_kept_through_resizing(middle, transposes):
     indices = dict(order=np.arange(16)[::-1], pairs=[[0, 1], [3, 2], [1, 1]], last=[4])
     model = onnx_model(text, w=rand(16, 16, 2, 2), scales=[1.0, 1.0, 2.0, 3.0], **indices)
     assert check_onnx(model, [rand(2, 16, 5, 6)]).kernels.count("transpose") == transposes
+
+
+@pytest.mark.parametrize(
+    ("middle", "channels", "kept"),
+    [
+        ("b = DepthToSpace<blocksize=2>(a)", 4, True),
+        ('b = DepthToSpace<blocksize=2, mode="CRD">(a)', 4, True),
+        ("b = SpaceToDepth<blocksize=2>(a)", 64, True),
+        ("b = ConvTranspose<strides=[2,3], pads=[1,0,1,1]>(a, up)", 3, True),
+        ("b = ConvTranspose<strides=[3,2], group=4, dilations=[1,2]>(a, up)", 12, True),
+        ("c = Reshape(a, halves)  t = Transpose<perm=[0,2,1,3,4]>(c)  b = Reshape(t, whole)", 16, True),
+        ("c = Reshape(a, halves)  t = Transpose<perm=[0,3,2,4,1]>(c)  b = Reshape(t, mixed)", 32, True),
+        ("c = Reshape(a, across)  t = Transpose<perm=[0,2,1]>(c)  b = Reshape(t, whole)", 16, False),
+    ],
+)
+def test_the_layout_is_kept_through_shuffles(middle, channels, kept):
+    text = f"(float[N,16,5,7] x) => (float[N,8,?,?] y) {{ a = Conv(x, w)  {middle}  y = Conv(b, v) }}"
+    shapes = dict(halves=[0, 2, 8, 4, 6], whole=[0, 16, 4, 6], mixed=[0, 32, 6, 2], across=[0, 32, 12])
+    model = onnx_model(text, w=rand(16, 16, 2, 2), v=rand(8, channels, 2, 2), up=rand(16, 3, 4, 3), **shapes)
+    check_onnx(model, [rand(1, 16, 5, 7)], [rand(3, 16, 5, 7)])
+    mod, _ = apply(relaxkit.from_onnx(model), passes.Canonicalize(), passes.UseChannelsLast())
+    assert (operators(mod).count("permute_dims") == 3) == kept  # The image, the shuffle and the result.
 
 
 def test_the_layout_is_kept_where_the_length_comes_from_the_data():

@@ -100,8 +100,8 @@ def conv_transpose(
     phases = _phase_weights(weight, group, window.strides, window.dilations, taps)
     y = conv(x, phases, group=group, pads=[count - 1 for count in taps] * 2)
     batch, _, *steps = y.shape
-    y = ops.view(y, [batch, group * depth, *window.strides, *steps])
-    y = ops.transpose(y, [0, 1, *(axis for i in range(rank) for axis in (2 + rank + i, 2 + i))])
+    y = ops.view(y, [batch, group, *window.strides, depth, *steps])
+    y = ops.transpose(y, [0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))])
     y = ops.reshape(y, [batch, group * depth, *(n * s for n, s in zip(steps, window.strides, strict=True))])
 
     widths: list[Any] = [(0, 0), (0, 0)]
@@ -141,7 +141,7 @@ def columns_to_image(
 def _phase_weights(
     weight: Value, group: int, strides: list[int], dilations: list[int], taps: list[int]
 ) -> Value:
-    """(C, M / group, *kernel) to (M * phases, C / group, *taps)."""
+    """(C, M / group, *kernel) to (phases * M, C / group, *taps); a group's M stay neighbours."""
     zero, rank = constant(0, weight.dtype), len(taps)
     for axis, (stride, dilation, count) in enumerate(zip(strides, dilations, taps, strict=True), 2):
         none, size = [(0, 0)] * weight.rank, weight.shape[axis] * dilation
@@ -153,7 +153,7 @@ def _phase_weights(
     channels, depth = weight.shape[:2]
     pairs = [n for pair in zip(taps, strides, strict=True) for n in pair]
     weight = ops.view(weight, [group, channels // group, depth, *pairs])
-    weight = ops.transpose(weight, [0, 2, *range(4, 3 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2)])
+    weight = ops.transpose(weight, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
     weight = ops.reshape(weight, [-1, channels // group, *taps])
     for axis in range(2, weight.rank):
         weight = ops.flip(weight, axis)
