@@ -13,8 +13,8 @@ from relaxkit.passes.record import Decision, record
 
 # The attribute that marks a sub-function, and says which kind of kernel fits it.
 FUSION = "relaxkit.fusion"
-_IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
-_ACTING = (*_IN_PLACE, "call_pure_packed", "call_dps_packed", "match_cast", "other")
+IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
+ACTING = (*IN_PLACE, "call_pure_packed", "call_dps_packed", "match_cast", "other")
 
 
 @dataclass
@@ -134,10 +134,10 @@ def check(graph: Graph, nodes: Sequence[Node], outputs: Sequence[Node], shared: 
         raise Refusal(reason)
     inside, last = {*nodes, *shared}, nodes[-1]
     for node in inside:
-        require(node.op not in _ACTING, f"{node.name!r} may have side effects")
+        require(node.op not in ACTING, f"{node.name!r} may have side effects")
         for arg in node.args:
             for user in arg.users:
-                overwritten = user.op in _IN_PLACE and node.position < user.position < last.position
+                overwritten = user.op in IN_PLACE and node.position < user.position < last.position
                 require(not overwritten, f"{arg.name!r} is overwritten in place by {user.name!r}")
     for output in outputs:
         for user in output.users:

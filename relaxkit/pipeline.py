@@ -14,6 +14,7 @@ from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.isolate_unfusable import IsolateUnfusable
 from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
+from relaxkit.passes.precompute import Precompute
 from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
 from relaxkit.passes.store_lets import StoreLets
 
@@ -38,6 +39,7 @@ def get_pipeline(
         raise RelaxkitError(f"{target!r} is not a TVM target: {error}") from error
     _check_precision(target, precision)
     fusions = [
+        Precompute(lambda host: get_pipeline(host, disable=["Precompute"])),
         passes.HoistSlices(),
         passes.UseChannelsLast(),
         passes.FuseQuantized(),
