@@ -14,6 +14,8 @@ from relaxkit.generation.text import Tokenizer
 _TEXT = re.sub(r"\s+", " ", (Path(__file__).parents[1] / "LICENSE").read_text())
 _PRECISIONS = ("bfloat16", "int8")
 _IMAGES = 64
+# The mean and deviation of each colour, as each classifier was trained.
+_SCALINGS = {"vit": ([0.5], [0.5]), "resnet50": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])}
 
 
 def _tokens(repository: str, *texts: str) -> list[np.ndarray]:
@@ -30,11 +32,11 @@ def _embeddings(model: relaxkit.Model, sentences: list[np.ndarray]) -> np.ndarra
 
 
 def _images() -> np.ndarray:
-    """Crops of the one photograph that comes with matplotlib, scaled as the classifiers expect."""
+    """Crops of the one photograph that comes with matplotlib, from 0 to 1."""
     from matplotlib import cbook, image
 
     with cbook.get_sample_data("grace_hopper.jpg") as file:
-        photo = image.imread(file, "jpg").transpose(2, 0, 1).astype(np.float32) / 127.5 - 1
+        photo = image.imread(file, "jpg").transpose(2, 0, 1).astype(np.float32) / 255
     rng, crops = np.random.default_rng(0), []
     for side in rng.integers(224, min(photo.shape[1:]), _IMAGES):
         rows, columns = (rng.integers(size - side) + np.arange(224) * side // 224 for size in photo.shape[1:])
@@ -69,8 +71,9 @@ def main() -> None:
     ratios = [_perplexity(logits, ids) / _perplexity(exact, ids) for logits in others]
     rows.append(row(f"DistilGPT-2: perplexity ratio over {ids.size} tokens", ratios, 3))
 
-    images = _images()
-    for name in ("vit", "resnet50"):
+    for name, scaling in _SCALINGS.items():
+        mean, deviation = np.array(scaling, np.float32)[..., None, None]
+        images = (_images() - mean) / deviation
         exact, *others = (model.run({"x": images})[0].argmax(-1) for model in each(name))
         rows.append(
             row(f"{name}: top-1 agreement on {_IMAGES} crops", [(top == exact).mean() for top in others], 3)

@@ -5,7 +5,7 @@ from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, Int8
 from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import elements, tasks
+from relaxkit.tir_kernels.cpu.loops import elements, tasks, unseen
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, block_words, multiply
@@ -111,7 +111,7 @@ def _staged(
         source = define("source", (n * rows + y) * columns * channels)
         with serial(groups) as group:
             start = define("start", (group * lines + line) * width)
-            for is_image in either(tirx.all(y >= 0, y < rows)):
+            for is_image in either(unseen(tirx.all(y >= 0, y < rows))):
                 for first, count in (
                     [(0, left), (left + columns, window.after[1])] if is_image else [(0, width)]
                 ):

@@ -99,7 +99,7 @@ def _slide(
     writer: Writer,
     finish: Callable[[Expr, Dim, Dim], Expr],
 ) -> None:
-    (height, width), (out_height, out_width), channels = window.size, window.out_size, window.channels
+    height, (out_height, out_width), channels = window.size[0], window.out_size, window.channels
     lanes, pixels, columns = writer.lanes, _pixels_at_once(machine, out_width), window.kernel[1]
     neutral = splat(tirx.const(initial, "float32"), lanes)
     extents = [window.batch, out_height, ceil_div(out_width, pixels)]
@@ -115,6 +115,7 @@ def _slide(
         first_row, last_row = (define("rows", i) for i in _taps_between(window, 0, y, 0, height))
         left = define("left", block * (pixels * window.strides[1]) - window.before[1])
         top = define("top", n * height + y * window.strides[0] - window.before[0])
+        width = define("width", window.size[1])
         results = scratch("results", pixels * lanes)
         with serial(ceil_div(channels, lanes)) as vector:
             channel = define("channel", least(vector * lanes, channels - lanes))  # The last vector overlaps.

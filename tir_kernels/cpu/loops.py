@@ -7,8 +7,8 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.dims import Dim, as_expr, is_static, same, simplify
-from relaxkit.tir_kernels.script import Buffer, Expr, Variable, either, serial, span, vectorized, when
+from relaxkit.tir_kernels.dims import Dim, as_expr, find_all, is_static, same, simplify
+from relaxkit.tir_kernels.script import Buffer, Expr, Variable, define, either, serial, span, vectorized, when
 
 CACHE_LINE = 64
 # Starting the worker threads costs about as much as streaming this many elements through one core.
@@ -29,10 +29,16 @@ def is_large(work: Dim) -> Any:
     return reaches(work, PARALLEL_ELEMENTS)
 
 
+def unseen(condition: Any) -> Any:
+    """TVM reasons about a branch's condition at every access inside it, and divisions make that slow."""
+    divides = not isinstance(condition, bool) and find_all(condition, tirx.FloorDiv)
+    return define("holds", condition.astype("int32")) != 0 if divides else condition
+
+
 def tasks(count: Dim, work: Dim) -> Iterator[Expr]:
     """Independent tasks: on the worker threads if the run-time `work` is large, else in this thread."""
-    with when(work > 0):  # Empty tensors would divide by zero when a task is located.
-        for large in either(False if same(count, 1) else is_large(work)):
+    with when(unseen(work > 0)):  # Empty tensors would divide by zero when a task is located.
+        for large in either(False if same(count, 1) else unseen(is_large(work))):
             with T.parallel(as_expr(count)) if large else serial(count) as task:
                 yield task
 

@@ -12,7 +12,7 @@ import tvm
 from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, load, reaches, splat, tasks
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, load, reaches, splat, tasks, unseen
 from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.cpu.product import Depth, multiply
 from relaxkit.tir_kernels.cpu.writer import Writer
@@ -90,7 +90,7 @@ def winograd(math: Arithmetic, window: Window, side: int, epilogue: Epilogue) ->
         )
         operands, out = kernel.operands(epilogue.operands), kernel.output("out", window.out_shape)
         writer = Writer(epilogue, operands, out, window.out_channels, math.lanes)
-        for large in either(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches)):
+        for large in either(unseen(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches))):
             (layer.by_bands if large else layer.by_stages)(image, weights, writer)
     return kernel.module
 
@@ -157,7 +157,7 @@ class _Layer:
         """Point p of the patch goes to `first` + p * `step`."""
         math, window, side = self.math, self.window, self.side
         matrix, size, lanes, channels = transforms(side)[0], side + 2, math.lanes, window.channels
-        height, width = window.size
+        height, width = (define("size", size) for size in window.size)
         n, y, x = unravel(patch, self.grid)
         top, left = (
             as_expr(define("corner", i * side - pad)) for i, pad in zip((y, x), window.before, strict=True)
