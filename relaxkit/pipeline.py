@@ -16,6 +16,7 @@ from relaxkit.passes.legalize import Legalize
 from relaxkit.passes.plan_memory import PlanMemory
 from relaxkit.passes.precompute import Precompute
 from relaxkit.passes.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
+from relaxkit.passes.share_shapes import ShareShapes
 from relaxkit.passes.store_lets import StoreLets
 
 _PRECISIONS = {"llvm": ("float32", "bfloat16", "int8"), "cuda": ("float32", "float16")}
@@ -79,6 +80,7 @@ def get_pipeline(
         relax.transform.LowerRuntimeBuiltin(),
         relax.transform.ComputePrimValue(),
         relax.transform.VMShapeLower(),
+        ShareShapes(),
         relax.transform.AttachGlobalSymbol(),
         KeepSubroutinesPrivate(),
     ]

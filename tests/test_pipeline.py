@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 import tvm
 from tvm import relax
 
 import relaxkit
 from relaxkit.tir_kernels.script import SUBROUTINE
-from tests.support import HOST, check_relax, operators, rand, relax_module
+from tests.support import HOST, check_onnx, check_relax, onnx_model, operators, rand, relax_module
 
 
 def model():
@@ -54,3 +55,18 @@ def test_bad_options_are_named(target, options, message):
 def test_a_misspelt_anchor_is_named():
     with pytest.raises(relaxkit.RelaxkitError, match="'rleu' is not a Relax operator"):
         relaxkit.passes.fusion("mine", ["nn.relu", "rleu"])
+
+
+def test_a_shape_is_built_once_unless_a_branch_built_it():
+    def count(text):
+        graph = onnx_model(f"(float[N,4] x, bool c) => (float[N,4] y) {{ {text} }}")
+        check_onnx(graph, *([rand(n, 4), np.array(c)] for n in (1, 3) for c in (False, True)))
+        return relaxkit.get_pipeline(HOST)(relaxkit.from_onnx(graph)).script().count("make_shape")
+
+    once = count("y = Softmax(x)")
+    assert count("a = Softmax(x)  b = Softmax(a)  y = Softmax(b)") == once
+    branches = (
+        "then_branch = t () => (float[N,4] p) { p = Softmax(x) }, "
+        "else_branch = e () => (float[N,4] q) { q = Neg(x) }"
+    )
+    assert count(f"a = If<{branches}>(c)  y = Softmax(a)") >= 3 * once

@@ -1,0 +1,35 @@
+"""Build each run-time shape once. In decoding, a quarter of the VM's instructions would build them again."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+_MAKERS = ("vm.builtin.make_shape", "vm.builtin.make_prim_value")
+
+
+def ShareShapes() -> tvm.transform.Pass:
+    """Run this after VMShapeLower, which gives each symbolic value a slot of its own for the whole call."""
+
+    def transform(func: relax.Function, *_: object) -> relax.Function:
+        # Only the outermost bindings: each of them has run before all that follow.
+        made: dict[Any, relax.Var] = {}
+        repeats: dict[relax.Var, relax.Var] = {}
+
+        def is_needed(binding: relax.Binding) -> bool:
+            value = binding.value
+            if isinstance(value, relax.Call) and getattr(value.op, "global_symbol", "") in _MAKERS:
+                first = made.setdefault(tvm_ffi.StructuralKey(value), binding.var)
+                if not first.same_as(binding.var):
+                    repeats[binding.var] = first
+            return binding.var not in repeats
+
+        blocks = [relax.BindingBlock(list(filter(is_needed, block.bindings))) for block in func.body.blocks]
+        if not repeats:
+            return func
+        body = relax.SeqExpr(blocks, func.body.body)
+        body = tvm_ffi.structural_map(body, (relax.Var, lambda var: repeats.get(var, var)))
+        return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+
+    return relax.transform.function_pass(transform, opt_level=0, name="ShareShapes")
