@@ -71,9 +71,10 @@ def main() -> None:
     ratios = [_perplexity(logits, ids) / _perplexity(exact, ids) for logits in others]
     rows.append(row(f"DistilGPT-2: perplexity ratio over {ids.size} tokens", ratios, 3))
 
+    crops = _images()
     for name, scaling in _SCALINGS.items():
         mean, deviation = np.array(scaling, np.float32)[..., None, None]
-        images = (_images() - mean) / deviation
+        images = (crops - mean) / deviation
         exact, *others = (model.run({"x": images})[0].argmax(-1) for model in each(name))
         rows.append(
             row(f"{name}: top-1 agreement on {_IMAGES} crops", [(top == exact).mean() for top in others], 3)

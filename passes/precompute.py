@@ -17,10 +17,11 @@ from relaxkit.passes.canonical import canonicalize
 from relaxkit.passes.graph import CONVOLUTIONS, NORMS, Graph, Node
 from relaxkit.passes.rule import ACTING, IN_PLACE, graph_pass
 from relaxkit.target import host_target
+from relaxkit.tir_kernels.cpu.loop_rewrites import serial_twin
 from relaxkit.tir_kernels.dims import find_all, is_static
 
-# Anything else is cheap, or is better left for a fusion to read in place.
 _INDEXING = ("take", "gather_elements", "gather_nd", "scatter_elements", "scatter_nd")
+# Anything else is cheap, or is better left for a fusion to read in place.
 _COSTLY = ("matmul", *CONVOLUTIONS, *NORMS, *_INDEXING, "image.resize2d", "sin", "cos")
 _REPEATS = ("broadcast_to", "tile", "repeat")
 # In elements: what is worth a second compilation, and what is worth its memory beyond that of its sources.
@@ -111,11 +112,6 @@ def _on_one_thread(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     """TVM's pool would pin the compiling thread, and its workers would stay."""
 
     def in_turn(loop: tirx.For) -> tirx.For:
-        parallel = loop.kind == tirx.ForKind.PARALLEL
-        return (
-            tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-            if parallel
-            else loop
-        )
+        return serial_twin(loop) if loop.kind == tirx.ForKind.PARALLEL else loop
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, in_turn)))

@@ -69,4 +69,4 @@ def test_a_shape_is_built_once_unless_a_branch_built_it():
         "then_branch = t () => (float[N,4] p) { p = Softmax(x) }, "
         "else_branch = e () => (float[N,4] q) { q = Neg(x) }"
     )
-    assert count(f"a = If<{branches}>(c)  y = Softmax(a)") >= 3 * once
+    assert count(f"a = If<{branches}>(c)  y = Softmax(a)") == 4 * once

@@ -15,6 +15,7 @@ from relaxkit.debug.kernel_rules import is_buffer
 from relaxkit.errors import RelaxkitError
 from relaxkit.runtime import compiling, tensors, threads
 from relaxkit.runtime.signature import numpy_dtype
+from relaxkit.tir_kernels.cpu.loop_rewrites import serial_twin
 
 BUILD_ERRORS = (RuntimeError, ValueError, TypeError)
 _OUT_OF_BOUNDS = "relaxkit.debug.out_of_bounds"
@@ -67,13 +68,10 @@ def _with_bounds_checks(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
         return [check(axis, *pair) for axis, pair in enumerate(zip(indices, buffer.ty.shape, strict=True))]
 
-    def serial(loop: tirx.For) -> tirx.For:
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, step=loop.step)
-
     changes = [
         (tvm.ir.TensorLoad, lambda load: load.source[tuple(checked(load.source, load.indices))]),
         (tirx.BufferStore, lambda s: tirx.BufferStore(s.buffer, s.value, checked(s.buffer, s.indices))),
-        (tirx.For, serial),
+        (tirx.For, serial_twin),
     ]
     return func.with_body(tvm_ffi.structural_map(func.body, changes))
 

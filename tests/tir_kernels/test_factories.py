@@ -63,7 +63,7 @@ def test_matmul(target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(("k", "n"), [(1, 1), (37, 96), (523, 131), (2051, 64)])
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (37, 96), (384, 131), (523, 131), (2051, 64)])
 def test_linear_for_every_kind_of_row_count(k, n, target):
     run = compiled(tir_kernels.linear("m", k, n, target, bias=True, activation="relu", residual=True), target)
     w, b = rand(k, n), rand(n)

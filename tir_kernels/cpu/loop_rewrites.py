@@ -27,8 +27,8 @@ def _finish_loop(loop: tirx.For) -> tirx.Stmt:
     if loop.kind == tirx.ForKind.PARALLEL:
         large = is_large(_iterations(loop))
         if isinstance(large, bool):
-            return loop if large else _serial(loop)
-        return tirx.IfThenElse(large, loop, _renewed(_serial(loop)))
+            return loop if large else serial_twin(loop)
+        return tirx.IfThenElse(large, loop, _renewed(serial_twin(loop)))
     return _split_at_seams(loop) if loop.kind == tirx.ForKind.SERIAL else loop
 
 
@@ -68,11 +68,13 @@ def _peel_tail(loop: tirx.For) -> tirx.Stmt:
     last_lane = (tirx.Var, lambda var: loop.extent - 1 if var.same_as(loop.loop_var) else var)
     unguarded = s_tir.SBlockRealize(block.iter_values, True, block.block)
     whole = tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, unguarded)
-    return tirx.IfThenElse(tvm_ffi.structural_map(block.predicate, last_lane), whole, _renewed(_serial(loop)))
+    return tirx.IfThenElse(
+        tvm_ffi.structural_map(block.predicate, last_lane), whole, _renewed(serial_twin(loop))
+    )
 
 
-def _serial(loop: tirx.For) -> tirx.For:
-    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+def serial_twin(loop: tirx.For) -> tirx.For:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, step=loop.step)
 
 
 def _renewed(loop: tirx.For) -> tirx.Stmt:

@@ -142,11 +142,13 @@ class _Layer:
             first, count = define("first", bands.start(band)), bands.height(band)
             spread, products = math.staging_buffer(points * left_step), scratch("products", points * sum_step)
             with serial(count) as i:
-                self._transform_patch(first + i, image, spread, i * inputs, left_step * math.per_step)
+                self._transform_patch(
+                    first + i, image, spread, i * inputs, left_step * math.elements_per_word
+                )
             tiles = RowSplit(count, tile.rows)
             with serial(points) as point, serial(self.panels) as panel, serial(tiles.count) as t:
                 row = define("row", tiles.start(t))
-                left = address(spread, (point * left_step + row * words) * math.per_step)
+                left = address(spread, (point * left_step + row * words) * math.elements_per_word)
                 right = address(weights, point * self.point_words + panel * words * tile.width)
                 sums = address(products, point * sum_step + row * columns + panel * tile.width)
                 tile.multiply(tiles.height(t), left, None, right, sums, words, row_step=words, c_step=columns)
