@@ -1,5 +1,6 @@
 """softmax(mask(scale(q @ kᵀ))) @ v becomes `fused_attention`, with the transposes on both sides of it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ def FuseAttention(graph: Graph, softmax: Node) -> Match | None:
 
 def read_attention(softmax: Node) -> AttentionMatch | None:
     scores = _find_product(softmax)
-    weighing, zero_nan_rows = _after_softmax(softmax)
+    weighing, guard = _after_softmax(softmax)
     weights = weighing[-1]
     mix = next((user for user in weights.users if user.op == "matmul" and user.args[0] is weights), None)
     if scores is None or mix is None:
@@ -70,7 +71,8 @@ def read_attention(softmax: Node) -> AttentionMatch | None:
         out,
         reader.epilogue,
         _is_maskable(scores, chain),
-        zero_nan_rows,
+        zero_nan_rows=guard == "isnan",
+        zero_hidden_rows=guard == "equal",
     )
     nodes = [scores, *chain, *weighing, mix, *merging]
     shared = [*q.nodes, *k.nodes, *v.nodes, *reader.inlined]
@@ -110,20 +112,27 @@ def _score_chain(scores: Node, softmax: Node) -> list[Node]:
     return [*tail.nodes, *reshapes]
 
 
-def _after_softmax(softmax: Node) -> tuple[list[Node], bool]:
-    """The bindings from the softmax to the second product, and whether one is where(isnan(p), 0, p)."""
-    nodes, guarded = [softmax], False
+def _after_softmax(softmax: Node) -> tuple[list[Node], str | None]:
+    """The bindings from the softmax to the second product, and the test of a where(test, 0, p) among them."""
+    nodes, guard = [softmax], None
     for where in softmax.users:
-        if where.op == "where" and where.args[0].op == "isnan" and where.args[0].args[0] is softmax:
-            if (
-                where.args[1].scalar == 0
-                and where.args[2] is softmax
-                and len(where.shape) == len(softmax.shape)
-            ):
-                nodes, guarded = [softmax, where.args[0], where], True
+        if where.op == "where" and where.args[1].scalar == 0 and where.args[2] is softmax:
+            if len(where.shape) == len(softmax.shape) and (test := _test_of_rows(where.args[0], softmax)):
+                nodes, guard = [softmax, *test, where], test[-1].op
     while (user := nodes[-1].only_user) and keeps_axes(user, 2):
         nodes.append(user)
-    return nodes, guarded
+    return nodes, guard
+
+
+def _test_of_rows(test: Node, softmax: Node) -> list[Node]:
+    """The bindings of isnan(p), or of max(scores) == -inf along each row."""
+    if test.op == "isnan" and test.args[0] is softmax:
+        return [test]
+    if test.op != "equal" or test.args[1].scalar != -math.inf or (top := test.args[0]).op != "max":
+        return []
+    axes = [softmax.axis(axis) for axis in top.attrs.axis or ()]
+    along_rows = top.args[0] is softmax.args[0] and top.attrs.keepdims and axes == [len(softmax.shape) - 1]
+    return [top, test] if along_rows else []
 
 
 def _merged_heads(mix: Node) -> tuple[list[Node], View]:

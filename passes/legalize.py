@@ -1,5 +1,6 @@
 """TVM's legalization, with the operators that it lacks or gets wrong."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +8,41 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx, topi
 
+from relaxkit.passes.canonical.composites import standardized
 from relaxkit.passes.views import RESHAPES
+from relaxkit.tir_kernels import c_math, ordering
 from relaxkit.tir_kernels.formula import OPERATORS
+from relaxkit.tir_kernels.vector_math import like
 
 Legalizer = Callable[[relax.BlockBuilder, relax.Call], Any]
+
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_FOLDED = ("add", "subtract", "multiply", "divide", *_COMPARISONS)
+_SUMS = ("sum", "mean", "variance", "std", "matmul", "nn.softmax", "nn.log_softmax")
+_OF_FLOATS: dict[str, Callable[..., Any]] = {
+    "mod": c_math.remainder,
+    "floor_mod": c_math.floor_remainder,
+    "floor_divide": c_math.floor_quotient,
+    "sign": lambda x: tirx.Select(x > 0, like(x, 1), tirx.Select(x < 0, like(x, -1), x)),
+    # TVM cannot generate code for its own in a vector loop.
+    **{name: functools.partial(c_math.call, name) for name in ("sinh", "cosh")},
+}
 
 
 def Legalize() -> tvm.transform.Pass:
     """Turn the remaining Relax operators into PrimFuncs."""
-    # TVM's max and min drop a NaN, so its ReLU answers 0 for one.
-    keep_nan = {f"relax.{name}": _formula(name) for name in ("nn.relu", "clip", "maximum", "minimum")}
-    others = {"relax.nn.layer_norm": _layer_norm, "relax.take": _take, "relax.power": _power}
-    reshapes = {f"relax.{name}": _reshape for name in RESHAPES}
-    return relax.transform.LegalizeOps({**keep_nan, **others, **reshapes})
+    own: dict[str, Legalizer] = {
+        # TVM's max and min drop a NaN, so its ReLU answers 0 for one.
+        **{name: _formula(name) for name in ("nn.relu", "clip", "maximum", "minimum")},
+        **{name: _formula(name) for name in _OF_FLOATS},
+        **dict.fromkeys(_FOLDED, _without_folding),
+        **dict.fromkeys(("max", "min", "nn.max_pool1d", "nn.max_pool2d", "nn.max_pool3d"), _extreme),
+        **dict.fromkeys(("argmax", "argmin"), _place_of_extreme),
+        **dict.fromkeys(_SUMS, _in_float32),
+        **dict.fromkeys(RESHAPES, _reshape),
+        **{"nn.layer_norm": _layer_norm, "take": _take, "power": _power},
+    }
+    return relax.transform.LegalizeOps({f"relax.{name}": legalize for name, legalize in own.items()})
 
 
 def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> Any:
@@ -29,6 +52,52 @@ def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> Any:
 
 def _by_tvm(builder: relax.BlockBuilder, call: relax.Call) -> Any:
     return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _is_float(call: relax.Call) -> bool:
+    return "float" in str(call.args[0].ty.dtype)
+
+
+def _without_folding(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    """TVM writes a number into the kernel and simplifies at once. Zero and huge integers stay tensors."""
+    for arg in call.args:
+        if isinstance(arg, tvm.ir.GenericConst) and arg.ty.ndim == 0:
+            number = arg.value.numpy().item()
+            if number == 0 if isinstance(number, float) else abs(number) >= 2**31:
+                return builder.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)
+    return _by_tvm(builder, call)
+
+
+def _extreme(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    attrs, name = call.attrs, call.op.name.rpartition(".")[2]
+    if not _is_float(call) or getattr(attrs, "layout", None) != getattr(attrs, "out_layout", None):
+        return _by_tvm(builder, call)
+    if name in ("max", "min"):
+        arguments = call.args[0], attrs.axis, attrs.keepdims, name == "max"
+        return builder.call_te(ordering.extreme_along, *arguments, primfunc_name_hint=name)
+
+    def max_pool(x: te.Tensor) -> te.Tensor:
+        pool = getattr(topi.nn, name.removeprefix("max_"))
+        window = attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding
+        return ordering.values(
+            pool(ordering.keys(x), *window, "max", attrs.ceil_mode, attrs.layout), str(x.dtype), True
+        )
+
+    return builder.call_te(max_pool, call.args[0], primfunc_name_hint=name)
+
+
+def _place_of_extreme(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    name, axis = call.op.name.removeprefix("relax."), call.attrs.axis
+    arguments = call.args[0], None if axis is None else int(axis), call.attrs.keepdims, name == "argmax"
+    return builder.call_te(ordering.place_of_extreme, *arguments, primfunc_name_hint=name)
+
+
+def _in_float32(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    """In 16 bits, a sum of ones stops growing at 2,048, or at 256."""
+    if str(call.ty.dtype) not in ("float16", "bfloat16") or getattr(call.attrs, "out_dtype", None):
+        return _by_tvm(builder, call)
+    wide = relax.Call(call.op, [relax.op.astype(arg, "float32") for arg in call.args], call.attrs)
+    return relax.op.astype(wide, call.ty.dtype)
 
 
 def _take(builder: relax.BlockBuilder, call: relax.Call) -> Any:
@@ -64,14 +133,14 @@ def _raised(x: te.Tensor, count: int) -> te.Tensor:
 
 def _formula(name: str) -> Legalizer:
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+        if name != "ewise_fma" and not _is_float(call):
+            return (_without_folding if len(call.args) == 2 else _by_tvm)(builder, call)
         shape, dtype = list(call.ty.shape), call.ty.dtype
-        if name != "ewise_fma" and "float" not in str(dtype):
-            return _by_tvm(builder, call)
 
         def compute(shape: list[Any], *args: Any) -> te.Tensor:
             def element(*index: Any) -> Any:
                 values = (_broadcast(a, index) if isinstance(a, te.Tensor) else a.astype(dtype) for a in args)
-                return OPERATORS[short](*values)
+                return (OPERATORS | _OF_FLOATS)[short](*values)
 
             return te.compute(shape, element, name=short, tag=topi.tag.BROADCAST)
 
@@ -87,16 +156,11 @@ def _broadcast(tensor: te.Tensor, index: tuple[Any, ...]) -> Any:
 
 
 def _layer_norm(builder: relax.BlockBuilder, call: relax.Call) -> Any:
-    """TVM's takes the variance as E[x²] - E[x]², which is noise when the mean is large."""
     x, gamma, beta = call.args
-    attrs, op, dtype = call.attrs, relax.op, str(x.ty.dtype)
-    wide = "float64" if dtype == "float64" else "float32"
+    attrs, op = call.attrs, relax.op
     axes = sorted(int(axis) % x.ty.ndim for axis in attrs.axes)
     others = [axis for axis in range(x.ty.ndim) if axis not in axes]
-    x = builder.emit(op.astype(x, wide)) if dtype != wide else x
-    centred = builder.emit(x - op.mean(x, axes, keepdims=True))
-    variance = op.mean(op.square(centred), axes, keepdims=True)
-    y = op.astype(centred / op.sqrt(variance + relax.const(attrs.epsilon, wide)), dtype)
+    y = standardized(x, axes, attrs.epsilon)
     y = y * op.expand_dims(gamma, others) if attrs.scale else y
     return y + op.expand_dims(beta, others) if attrs.center else y
 

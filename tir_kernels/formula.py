@@ -8,6 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from relaxkit.tir_kernels.dims import Dim
+from relaxkit.tir_kernels.exact import guarded, hidden_zero
 from relaxkit.tir_kernels.vector_math import Expr, at_least, at_most, is_nan, let, like
 from relaxkit.tir_kernels.view import View
 
@@ -62,6 +63,9 @@ OPERATORS: dict[str, Callable[..., Expr]] = {
     "logical_not": tirx.Not,
 }
 
+# TVM drops a constant zero from these, or everything but it, as it builds them.
+_FOLDING = ("add", "subtract", "multiply", "divide", "ewise_fma", "leakyrelu")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -113,9 +117,12 @@ class Epilogue:
             elif step.op == "constant":
                 value = tirx.const(step.value, step.dtype)
             elif step.op == "astype":
-                value = args[0].astype(step.dtype)
+                value = guarded(args[0].astype(step.dtype))
             else:
-                value = OPERATORS[step.op](*args)
+                for place, source in enumerate(step.args):
+                    if step.op in _FOLDING and self.steps[source].op == "constant":
+                        args[place] = hidden_zero(args[place])
+                value = guarded(OPERATORS[step.op](*args))
             last = len(values) == len(self.steps) - 1
             return value if last else let(value, lambda name: from_step([*values, name]))
 

@@ -1,6 +1,9 @@
 """What attention, RoPE and convolution kernels compute, on any target."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
 
 from relaxkit.tir_kernels.dims import Dim, Shape
 from relaxkit.tir_kernels.formula import Epilogue
@@ -27,6 +30,14 @@ class Attention:
     maskable: bool
     # Whether a row of NaN weights gives zeros, as PyTorch's exporter writes it.
     zero_nan_rows: bool
+    # Whether a row whose every score is -inf gives zeros, as in PyTorch itself. A NaN then stays one.
+    zero_hidden_rows: bool = False
+
+    def weighted_mean(self, total: Any, mean: Any, zero: Any) -> Any:
+        """What is stored for a row, given the sum of its weights."""
+        if self.zero_nan_rows:
+            return tirx.Select(total > zero, mean, zero)
+        return tirx.Select(total == zero, zero, mean) if self.zero_hidden_rows else mean
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,23 @@
 
 import tvm
 
-from relaxkit.passes.canonical import activations, constants, convolutions, masks, norms, quantized, shapes
+from relaxkit.passes.canonical import (
+    activations,
+    attention,
+    composites,
+    constants,
+    convolutions,
+    masks,
+    norms,
+    quantized,
+    shapes,
+)
 from relaxkit.passes.graph import Graph
 from relaxkit.passes.rule import apply_rule, graph_pass
 
 _RULES = [
+    *attention.RULES,
+    *composites.RULES,
     *constants.RULES,
     *quantized.RULES,
     *shapes.RULES,

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, as_expr, find_all, product, same
+from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, as_expr, find_all, most, product, same
 
 # A condition, and what it asks for in words that can follow "needs".
 Need = tuple[Any, str]
@@ -142,6 +142,7 @@ def _per_channel(call: Any, out: Shape, x: Shape, *vectors: Shape) -> Iterator[N
 @_rule("nn.attention", "nn.attention_bias")
 def _attention(call: Any, out: Shape, q: Shape, k: Shape, v: Shape, *bias: Shape) -> Iterator[Need]:
     yield from _all_equal((q[0], q[0], q[3], k[1], k[2]), (k[0], v[0], k[3], v[1], v[2]), "attention")
+    yield from _equal(q[2] % most(k[2], 1), 0, "the query heads that are left over from attention's groups")
     for shape in bias:
         yield from _broadcast(shape, (q[0], q[2], q[1], k[1]), "attention's bias")
 

@@ -70,6 +70,8 @@ def _by_tensors(guards: Guards, call: relax.Call) -> Expr:
         )
         size = guards.size(call.args[0], axis)
         checked.append(_from_front(guards, guards.within(indices, [size], from_end=True), size))
+    if call.op.name == "relax.index_put":  # Its legalization takes no variable.
+        return with_argument(call, 1, relax.Tuple(checked))
     # FuseOps loses a tuple that is not bound to a variable once this operator is legalized.
     return with_argument(call, 1, guards.emit(relax.Tuple(checked)))
 

@@ -35,6 +35,12 @@ def _keeping_whole(function: Callable[..., Any], on_integers: Callable[..., Any]
     return apply
 
 
+def _product(a: Any, b: Any) -> Any:
+    """Formulas do not wrap around. A factor that no size has is part of a hash, and left to a kernel."""
+    is_huge = any(isinstance(x, tirx.IntImm) and abs(x.value) > sym.MAX_SIZE for x in (a, b))
+    return None if is_huge else _keeping_whole(operator.mul)(a, b)
+
+
 def _dividing(signed: Callable[..., Any], unsigned: Callable[..., Any], real: Any = None) -> Any:
     def apply(a: Any, b: Any) -> Any:
         if _is_float(a):
@@ -50,12 +56,16 @@ def _dividing(signed: Callable[..., Any], unsigned: Callable[..., Any], real: An
     return apply
 
 
-def _quotient(a: Any, b: Any) -> Any:
+def _quotient(a: Any, b: Any, signed: Callable[..., Any] = tirx.truncdiv) -> Any:
     if not _is_float(a):
         above, below = current().symbols.cancel([a], [b])
         if sym.identical(below, 1) and not sym.identical(sym.plain(b), 0):
             return above
-    return _dividing(tirx.truncdiv, tirx.floordiv, tirx.div)(a, b)
+    return _dividing(signed, tirx.floordiv, tirx.div)(a, b)
+
+
+def _floor_quotient(a: Any, b: Any) -> Any:
+    return None if _is_float(a) else _quotient(a, b, tirx.floordiv)
 
 
 def _numeric_division(integer: Callable[..., Any], real: Callable[..., Any]) -> Any:
@@ -72,8 +82,9 @@ def _numeric_division(integer: Callable[..., Any], real: Callable[..., Any]) -> 
 _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {
     "add": (np.add, _keeping_whole(operator.add)),
     "subtract": (np.subtract, _keeping_whole(operator.sub)),
-    "multiply": (np.multiply, _keeping_whole(operator.mul)),
+    "multiply": (np.multiply, _product),
     "divide": (_numeric_division(lambda a, b: (a - np.fmod(a, b)) // b, np.divide), _quotient),
+    "floor_divide": (_numeric_division(np.floor_divide, np.floor_divide), _floor_quotient),
     "mod": (_numeric_division(np.fmod, np.fmod), _dividing(tirx.truncmod, tirx.floormod)),
     "floor_mod": (_numeric_division(np.mod, np.mod), _dividing(tirx.floormod, tirx.floormod)),
     "power": (np.power, None),

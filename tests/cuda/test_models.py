@@ -4,6 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tvm import relax
 from tvm.script import tirx as T
 
@@ -14,6 +16,7 @@ from relaxkit.runtime import cuda
 from relaxkit.target import resolve_target
 from tests.cuda import models
 from tests.frontend.support import assert_same, model, oracle, rand
+from tests.passes.test_exact import check_programs, programs
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -119,3 +122,24 @@ def test_minilm(precision, tolerance):
         oracle(onnx.load(model_path(case.model))),
     )
     assert_same(on_gpu.run(case.inputs()), reference.run(None, case.inputs()), tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int64"])
+@settings(max_examples=2)
+@given(data=st.data())
+def test_arithmetic_is_exact(dtype, data):
+    def run(mod):
+        on_gpu = relaxkit.compile(mod, "cuda")
+        return lambda x, y: on_gpu.run({"x": x, "y": y})
+
+    check_programs(data.draw(st.lists(programs(dtype), min_size=10, max_size=10)), dtype, run)
+
+
+def test_extremes_keep_nan_and_infinity():
+    text = """(float[n, 1, m] x) => (float[n, 1, 1] y, int64[n, 1, 1] i, float[n, 1, k] p) {
+        y = ReduceMax<axes=[2]>(x)  i = ArgMin<axis=2>(x)  p = MaxPool<kernel_shape=[2], strides=[2]>(x) }"""
+    x = rand(0, 3, 1, 300)
+    x[0], x[1, 0, 200] = -np.inf, np.nan
+    wanted = x.max(2, keepdims=True), x.argmin(2, keepdims=True), x.reshape(3, 1, -1, 2).max(3)
+    for ours, theirs in zip(relaxkit.compile(model(text), "cuda").run({"x": x}), wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

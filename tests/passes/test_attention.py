@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import tvm
 from tvm import relax
 
 import relaxkit
@@ -10,8 +11,10 @@ from tests.support import (
     HOST,
     TARGETS,
     apply,
+    build,
     check_onnx,
     check_relax,
+    close,
     onnx_model,
     operators,
     oracle,
@@ -145,3 +148,69 @@ def test_a_bfloat16_bias_is_widened_outside_the_kernel():
 
     mod = relax_module(body, q=(20, 20), bias=((20, 20), "bfloat16"))
     assert fused_whole(check_relax(mod, [rand(20, 20), rand(20, 20, seed=1).astype(ml_dtypes.bfloat16)]))
+
+
+def attention_in_numpy(q, k, v, bias=0, scale=None, causal_mask=None, window_size=None):
+    q, k, v = (x.astype(np.float64).transpose(0, 2, 1, 3) for x in (q, k, v))
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5) + bias
+    if causal_mask:
+        offset = abs(q.shape[2] - k.shape[2]) * (causal_mask == "BottomRight")
+        behind = np.arange(q.shape[2])[:, None] + offset - np.arange(k.shape[2])
+        scores = np.where((behind >= 0) & (behind < (window_size or np.inf)), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).transpose(0, 2, 1, 3)
+
+
+@pytest.mark.parametrize(
+    ("groups", "biased", "options", "dtype"),
+    [
+        (2, False, {}, "float32"),
+        (4, True, {"scale": 0.3}, "float32"),
+        (1, False, {"causal_mask": "TopLeft"}, "float32"),
+        (2, True, {"causal_mask": "BottomRight"}, "float32"),
+        (2, False, {"causal_mask": "BottomRight", "window_size": 5}, "float32"),
+        (2, True, {"causal_mask": "TopLeft"}, "float16"),
+    ],
+)
+def test_the_relax_operator_reaches_the_kernel(groups, biased, options, dtype):
+    attributes = {
+        name: value if isinstance(value, str) else tvm.tirx.const(value) for name, value in options.items()
+    }
+    shapes = {"q": ("b", "n", 4, 16), "k": ("b", "m", groups, 16), "v": ("b", "m", groups, 32)}
+    shapes |= {"bias": (1, 4, "n", "m")} if biased else {}
+    params = {name: (shape, dtype) for name, shape in shapes.items()}
+    built = build(relax_module(lambda emit, *x: relax.op.nn.attention(*x, **attributes), **params))
+    assert built.kernels == ["attention"]
+    for n, m in [(37, 37), (1, 70), (20, 33)] + [(9, 4)] * ("window_size" not in options):
+        sizes = [[{"b": 2, "n": n, "m": m}.get(size, size) for size in shape] for shape in shapes.values()]
+        arrays = [rand(*size, seed=seed).astype(dtype) for seed, size in enumerate(sizes)]
+        wanted = attention_in_numpy(*arrays, **options).astype(dtype)
+        close(built.run(*arrays)[0], wanted, 1e-5 if dtype == "float32" else 1e-3)
+
+
+@pytest.mark.parametrize("options", [{"causal_mask": "Left"}, {"window_size": tvm.tirx.const(4)}])
+def test_the_relax_operator_with_a_mask_of_no_meaning(options):
+    mod = relax_module(lambda emit, x: relax.op.nn.attention(x, x, x, **options), x=(1, "n", 2, 16))
+    with pytest.raises(relaxkit.RelaxkitError, match="causal_mask"):
+        relaxkit.compile(mod)
+
+
+@pytest.mark.parametrize(
+    ("axis", "bound", "fires"), [(-1, -np.inf, True), (-2, -np.inf, False), (-1, 0.0, False)]
+)
+def test_rows_with_every_key_hidden_give_zeros_and_nan_stays(axis, bound, fires):
+    def body(emit, q, k, mask):
+        scores = emit(relax.op.matmul(q, relax.op.permute_dims(k, [0, 2, 1])) + mask)
+        hidden = relax.op.equal(relax.op.max(scores, axis, True), relax.const(bound, "float32"))
+        return relax.op.matmul(relax.op.where(hidden, relax.const(0.0), relax.op.nn.softmax(scores)), k)
+
+    mod = relax_module(body, q=(2, "n", 16), k=(2, "m", 16), mask=(2, "n", "m"))
+    built, unfused = build(mod), build(mod, disable=["FuseAttention"])
+    assert ("attention" in built.kernels) == fires
+    for n, m in ((1, 300), (40, 21)):
+        q, k, mask = rand(2, n, 16), rand(2, m, 16), rand(2, n, m)
+        mask[0, 0], q[1, 0, 3] = -np.inf, np.nan
+        (found,) = built.run(q, k, mask)
+        close(found, unfused.run(q, k, mask)[0])
+        assert not fires or ((found[0, 0] == 0).all() and np.isnan(found[1, 0]).all())

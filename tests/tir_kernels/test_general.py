@@ -34,7 +34,8 @@ def test_operators_are_right_threaded_and_vectorized(name):
     lowered = relaxkit.get_pipeline(HOST)(mod)
     kernels = {name: func for name, func in lowered.functions_items() if isinstance(func, tvm.tirx.PrimFunc)}
     code = tvm.tirx.build(tvm.IRModule(kernels), HOST).inspect_source("ll")
-    assert re.search(r"load <\d+ x float>", code) and not re.search(r"llvm\.(exp|tanh)\.|@erff", code)
+    loaded = "i32" if name == "column maxima" else "float"  # Maxima are taken of the bits.
+    assert re.search(rf"load <\d+ x {loaded}>", code) and not re.search(r"llvm\.(exp|tanh)\.|@erff", code)
     assert "TVMBackendParallelLaunch" in code
     assert name != "choice" or "AllocWorkspace" not in code  # Named values are registers.
 

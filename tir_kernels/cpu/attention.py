@@ -223,8 +223,7 @@ class _QueryBlock:
             total = Variable("total", self.total[self._vector(0, vector)]).get()
             scale = Variable("scale", 1.0 / total).get()
             with serial(rows) as row:
-                value = self.mixed[self._vector(row, vector)] * scale
-                value = tirx.Select(total > zero, value, zero) if spec.zero_nan_rows else value
+                value = spec.weighted_mean(total, self.mixed[self._vector(row, vector)] * scale, zero)
                 store(self.mixed, self._vector(row, vector), value)
         start = spec.out.offset(self.matrix, self.first, 0)
         copy_transposed(

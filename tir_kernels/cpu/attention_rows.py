@@ -86,19 +86,22 @@ class _Partials:
         largest, total = Variable("largest", _LOWEST), Variable("total", _ZERO)
         with serial(self.chunks) as chunk:
             largest.set(tirx.Max(largest.get(), memory[self.place(row, chunk) + self.largest]))
+        largest.set(tirx.Select(largest.get() == _LOWEST, _ZERO, largest.get()))
         with serial(self.chunks) as chunk:
             at = self.place(row, chunk)
             store(memory, at + self.largest, exp_nonpositive(memory[at + self.largest] - largest.get()))
             total.set(total.get() + memory[at + self.largest] * memory[at + self.total])
-        valid = total.get() > 0.0 if spec.zero_nan_rows else as_expr(spec.k.shape[-2]) > 0
+        zero = splat(_ZERO, lanes)
         with serial(self.width // lanes) as i:
             mixed = Variable("mixed", splat(_ZERO, lanes))
             with serial(self.chunks) as chunk:
                 at = self.place(row, chunk)
                 weight = splat(memory[at + self.largest], lanes)
                 mixed.set(load(memory, at + i * lanes, lanes) * weight + mixed.get())
-            value = tirx.Select(valid, mixed.get() / total.get(), splat(_ZERO, lanes))
-            store(out, span(start + i * lanes, lanes), value)
+            value = spec.weighted_mean(total.get(), mixed.get() / total.get(), zero)
+            store(
+                out, span(start + i * lanes, lanes), tirx.Select(as_expr(spec.k.shape[-2]) > 0, value, zero)
+            )
 
 
 class _Chunk:

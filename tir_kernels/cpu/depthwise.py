@@ -66,11 +66,16 @@ def pool(machine: Machine, window: Window, kind: Literal["max", "mean", "mean_wi
     with Kernel() as kernel:
         image, out = kernel.input("x", window.in_shape), kernel.output("out", window.out_shape)
         writer = Writer(NO_EPILOGUE, [], out, window.channels, _lanes(machine, window))
-        combine, initial = (tirx.Max, float("-inf")) if kind == "max" else (tirx.Add, 0.0)
+        combine, initial = (_larger, float("-inf")) if kind == "max" else (tirx.Add, 0.0)
         _slide(
             machine, window, image, initial, lambda total, value, *_: combine(value, total), writer, finish
         )
     return kernel.module
+
+
+def _larger(value: Expr, total: Expr) -> Expr:
+    """TVM's max answers its second operand if either is NaN."""
+    return tirx.Select(tirx.isnan(value), value, tirx.Max(value, total))
 
 
 def _lanes(machine: Machine, window: Window) -> int:

@@ -14,6 +14,7 @@ from tvm.s_tir.schedule import ScheduleError
 from relaxkit.tir_kernels.cpu.loop_rewrites import finish_loops
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import as_dim, find_all, is_static, product, same
+from relaxkit.tir_kernels.exact import with_exact_values
 from relaxkit.tir_kernels.vector_math import without_library_calls
 
 Block = Any
@@ -29,12 +30,12 @@ _MOST_CALLS = 12
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     """The function, scheduled. What TVM cannot reorder keeps its serial loops."""
     if not isinstance(func.body, s_tir.SBlockRealize):
-        return func
+        return with_exact_values(func)
     try:
         scheduled = finish_loops(_scheduled(func, machine))
     except tvm.error.InternalError:  # Its analyses fail on extents such as 0, or 3 - max(a - b, 0).
         scheduled = func
-    scheduled = scheduled.with_body(without_library_calls(scheduled.body))
+    scheduled = scheduled.with_body(without_library_calls(with_exact_values(scheduled).body))
     return scheduled.with_attr("tirx.noalias", bool(func.attrs.get("tirx.noalias", False)))
 
 

@@ -130,11 +130,12 @@ class _Head:
     def write(self, query: Expr, column: Expr, mixed: Group, total: Expr) -> None:
         """Store a quad of the result, as far as it exists."""
         out, width = self.spec.out, self.spec.out.shape[-1]
-        valid = total > 0.0 if self.spec.zero_nan_rows else as_expr(self.keys) > 0
         start = self.out_start + query * out.stride(-2) + column
 
         def value(i: Expr) -> Expr:
-            return tirx.Select(valid, mixed(i) / total, ZERO)
+            return tirx.Select(
+                as_expr(self.keys) > 0, self.spec.weighted_mean(total, mixed(i) / total, ZERO), ZERO
+            )
 
         if is_aligned(out, QUAD):
             with when(tirx.all(query < self.queries, column < width)):

@@ -7,6 +7,7 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from relaxkit.tir_kernels.dims import as_dim, as_expr, find_all, is_static, least, product
+from relaxkit.tir_kernels.exact import with_exact_values
 
 # dlight gives each result of a reduction a whole block. For windows this small, a thread is enough.
 _SHORT_REDUCTION = 128
@@ -16,7 +17,7 @@ def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """The function, with every statement inside some launch."""
     if not find_all(func.body, tirx.BufferStore):  # It only calls other functions.
         return func
-    return _on_gpu(_by_dlight(func, target)).with_attr("tirx.is_scheduled", True)
+    return _on_gpu(with_exact_values(_by_dlight(func, target))).with_attr("tirx.is_scheduled", True)
 
 
 def skipping_empty(func: tirx.PrimFunc, outputs: int) -> tirx.PrimFunc:

@@ -14,6 +14,7 @@ from relaxkit.frontend.builder import WIDENED, Value, constant, current, storage
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.tensors import dtype_name
+from relaxkit.tir_kernels import c_math
 
 _BINARY = {
     "Add": "add",
@@ -102,20 +103,17 @@ def power(base: Value, exponent: Value, *, broadcast: int = 0, axis: int | None 
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     if not a.is_float:
         return ops.elementwise("mod" if fmod else "floor_mod", a, b)
-    # TVM computes a - trunc(a / b) * b, which loses every digit when the quotient is large.
-    shape = ops.broadcast_shapes(a.shape, b.shape)
+    return from_scalars("mod", c_math.remainder if fmod else c_math.floor_remainder, a, b)
 
-    def element(index: list[Any], a: Any, b: Any) -> Any:
-        name = "fmodf" if str(a.dtype) == "float32" else "fmod"
-        rest, divisor = tirx.call_pure_extern(str(a.dtype), name, a(*index), b(*index)), b(*index)
-        if fmod:
-            return rest
-        shifted = tirx.Select(
-            tirx.any(tirx.all(rest < 0, divisor > 0), tirx.all(rest > 0, divisor < 0)), rest + divisor, rest
-        )
-        return tirx.Select(rest == 0, tirx.copysign(rest, divisor), shifted)
 
-    return ops.compute("mod", shape, element, ops.broadcast_to(a, shape), ops.broadcast_to(b, shape))
+def from_scalars(name: str, function: Callable[..., Any], *operands: Value) -> Value:
+    """An elementwise kernel, with broadcasting."""
+    shape = ops.broadcast_shapes(*(x.shape for x in operands))
+
+    def element(index: list[Any], *tensors: Any) -> Any:
+        return function(*(tensor(*index) for tensor in tensors))
+
+    return ops.compute(name, shape, element, *(ops.broadcast_to(x, shape) for x in operands))
 
 
 @converter("BitShift")

@@ -11,12 +11,13 @@ from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, current
 from relaxkit.frontend.converters.indexing import scatter_elements
-from relaxkit.frontend.converters.reductions import extreme, reduce
+from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.windows import Window, make_window
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integers, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.tir_kernels import ordering
 
 Ints = list[int] | None
 
@@ -89,23 +90,26 @@ def max_pool(
     output = window.output_sizes(x.shape[2:], ceil_mode)
 
     def largest(loops: Any, inside: Any, place: Any, index: Any, data: Any) -> Any:
-        return te.max(
-            tirx.if_then_else(inside, data(*place), tirx.const(extreme(x.dtype, False), x.dtype)), loops
-        )
+        return te.max(tirx.if_then_else(inside, data(*place), tirx.min_value(str(data.dtype))), loops)
 
     def first_match(loops: Any, inside: Any, place: Any, index: Any, data: Any, best: Any) -> Any:
         flat, none = sym.prim(0), tirx.max_value("int64")
         for i, size in zip(place, data.shape, strict=True):
             flat = flat * size + i
-        return te.min(
-            tirx.if_then_else(inside, tirx.Select(data(*place) < best(*index), none, flat), none), loops
-        )
+        matches = tirx.any(data(*place) == best(*index), tirx.isnan(data(*place)))
+        return te.min(tirx.if_then_else(inside, tirx.Select(matches, flat, none), none), loops)
 
     plain = _without_ceil_mode(window, x.shape[2:], output)
     if _is_global(window, x.shape[2:], output):
         y = reduce("max", x, range(2, x.rank))
+    elif plain:
+        y = _relax_pool("max", x, plain, output)
+    elif not x.is_float:
+        y = _pooled("max_pool", x, window, output, largest)
     else:
-        y = _relax_pool("max", x, plain, output) if plain else _pooled("max_pool", x, window, output, largest)
+        keys = ops.apply(current().blocks.call_te, ordering.keys, x)
+        pooled = _pooled("max_pool", keys, window, output, largest)
+        y = ops.apply(current().blocks.call_te, ordering.values, pooled, x.dtype, True)
     if not any(wanted[1:]):
         return [y]
     indices = _pooled("max_pool_indices", x, window, output, first_match, y)

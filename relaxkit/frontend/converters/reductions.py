@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax
 
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, current, known
@@ -14,6 +14,7 @@ from relaxkit.frontend.converters.indexing import positions
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.shapes import flatten
 from relaxkit.frontend.integers import constant_integers
+from relaxkit.tir_kernels import ordering
 
 _PAIRWISE = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 # Shapes and the like are reduced at import, a pair at a time.
@@ -47,26 +48,9 @@ def reduce(name: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value
             x = ops.combine(_PAIRWISE[name], ops.split(x, axis, [1] * x.shape[axis]))
         return ops.view(x, shape)
     if name in ("min", "max") and x.is_float:
-        return _float_extreme(x, axes, shape, keep, name == "max")
+        call = functools.partial(current().blocks.call_te, ordering.extreme_along, primfunc_name_hint=name)
+        return ops.apply(call, x, axes, keep, name == "max")
     return ops.apply(getattr(relax.op, name), x, axes, keep)
-
-
-def _float_extreme(x: Value, axes: list[int], shape: list[Any], keep: bool, largest: bool) -> Value:
-    """TVM starts from the largest finite number, so it never answers with an infinity, and it drops NaNs."""
-
-    def better(a: Any, b: Any) -> Any:
-        return tirx.Select(tirx.any(b > a if largest else b < a, tirx.isnan(b)), b, a)
-
-    reducer = te.comm_reducer(better, lambda ty: tirx.const(extreme(x.dtype, not largest), ty))
-
-    def element(index: list[Any], data: Any) -> Any:
-        loops = {axis: te.reduce_axis((0, data.shape[axis])) for axis in axes}
-        kept = iter(i for axis, i in enumerate(index) if not (keep and axis in axes))
-        return reducer(
-            data(*(loops[a] if a in loops else next(kept) for a in range(x.rank))), list(loops.values())
-        )
-
-    return ops.compute("max" if largest else "min", shape, element, x)
 
 
 def _as_float(function: Callable[..., Value]) -> Callable[..., Value]:

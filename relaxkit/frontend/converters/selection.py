@@ -14,6 +14,7 @@ from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integer, sizes
+from relaxkit.tir_kernels import ordering
 
 
 def _flat(x: Value) -> Value:
@@ -27,7 +28,7 @@ def _take(x: Value, indices: Value, axis: int = 0) -> Value:
 def _sort_keys(x: Value) -> Value:
     """Numbers in the same order, of a type that TVM sorts. A NaN counts as largest."""
     if x.is_float:
-        return ops.where(ops.elementwise("isnan", x), np.inf, x)
+        return ops.apply(current().blocks.call_te, ordering.keys, x)
     keys = ops.cast(x, "int64")
     return ops.elementwise("bitwise_xor", keys, np.iinfo("int64").min) if x.dtype == "uint64" else keys
 

@@ -1,0 +1,154 @@
+"""Keeps TVM's simplifier off the values of tensors, while it still works on their indices.
+
+The simplifier runs on every expression, several times, and takes numbers to be whole and unbounded: it turns
+x - x and x * 0 into 0, not (x > y) into x <= y, and (x * 10) % 5 into 0. It cannot see through an
+operator that it does not know, or an exclusive or with 0, and neither leaves an instruction.
+
+Code generation has faults of the same kind: `!=` is false for NaN, `max` and `min` drop it, and LLVM is told
+that no integer of 32 bits or more overflows.
+"""
+
+import math
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from relaxkit.tir_kernels.dims import find_all
+from relaxkit.tir_kernels.vector_math import Expr, is_nan, let, like
+
+_WRAPPING = (tirx.Add, tirx.Sub, tirx.Mul)
+_ARITHMETIC = (*_WRAPPING, tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+_COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+_GUARDED = (*_ARITHMETIC, *_COMPARISONS, tirx.Min, tirx.Max, tirx.Cast, tirx.Select, tirx.LShift)
+
+_OPAQUE = "relaxkit.opaque"
+tvm.ir.register_op_attr(_OPAQUE, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
+tvm.ir.register_op_attr(_OPAQUE, "TVectorizable", True)
+# This is the last step before code generation.
+tirx.register_intrin_lowering(_OPAQUE, "default", f=lambda call: call.args[0])
+
+
+def _element(x: Expr) -> str:
+    return str(tvm_ffi.dtype(str(x.ty.dtype)).with_lanes(1))
+
+
+def _cast(x: Expr, element: str) -> Expr:
+    return tirx.Cast(str(tvm_ffi.dtype(element).with_lanes(tvm_ffi.dtype(str(x.ty.dtype)).lanes)), x)
+
+
+def opaque(x: Expr) -> Expr:
+    """`x`, hidden from the simplifier."""
+    # Integer division is lowered by its operands' bounds, after the operator would be gone.
+    if "float" not in (element := _element(x)):
+        return tirx.BitwiseXor(x, tirx.const(0, str(x.ty.dtype)))
+    if element not in ("float16", "float32", "float64"):  # TVM computes these in float32.
+        return _cast(opaque(_cast(x, "float32")), element)
+    return tvm.ir.Call(tvm.ir.Op.get(_OPAQUE), [x], ret_ty=x.ty)
+
+
+def hidden_zero(x: Expr) -> Expr:
+    """`x`, hidden if it is a floating-point zero. TVM takes 0.0 and -0.0 for the same constant."""
+    if isinstance(x, tirx.Broadcast):
+        return tirx.Broadcast(hidden_zero(x.value), x.lanes)
+    if _is_minus_zero(x):
+        return tirx.Mul(opaque(like(x, 0)), like(x, -1))
+    return opaque(x) if isinstance(x, tirx.FloatImm) and x.value == 0 else x
+
+
+def _operand(x: Expr) -> Expr:
+    if isinstance(x, tirx.FloatImm | tirx.Broadcast):
+        return hidden_zero(x)
+    return x if isinstance(x, tvm.ir.Var | tvm.ir.TensorLoad | tvm.ir.Call) else opaque(x)
+
+
+def guarded(node: Expr) -> Expr:
+    """One operation, in a form that gives what IEEE 754 and two's complement say."""
+    kind = type(node)
+    if kind is tirx.Select:
+        sides = [hidden_zero(x) if _is_minus_zero(x) else x for x in (node.true_value, node.false_value)]
+        return tirx.Select(node.condition, *sides)
+    if kind is tirx.Cast:
+        if _element(node) == "bool" and "float" in _element(node.value):
+            return guarded(tirx.NE(node.value, tirx.const(0, str(node.value.ty.dtype))))
+        return opaque(node) if "int" in _element(node) else node
+    if kind is tirx.LShift:
+        return opaque(node)
+    if kind not in _GUARDED:
+        return node
+    return _of_floats(node) if "float" in _element(node.a) else _of_integers(node)
+
+
+def _is_minus_zero(x: Expr) -> bool:
+    return isinstance(x, tirx.FloatImm) and x.value == 0 and math.copysign(1, x.value) < 0
+
+
+def _of_floats(node: Expr) -> Expr:
+    kind = type(node)
+    if kind in (tirx.Min, tirx.Max):
+        beats = tirx.GT if kind is tirx.Max else tirx.LT
+        return let(
+            node.a,
+            lambda a: let(node.b, lambda b: tirx.Select(tirx.Or(opaque(beats(b, a)), is_nan(b)), b, a)),
+        )
+    # A product stays in sight of a sum, which makes one instruction of the two.
+    a, b = (x if kind is tirx.Add and isinstance(x, tirx.Mul) else _operand(x) for x in (node.a, node.b))
+    if kind in (tirx.Sub, tirx.EQ, tirx.NE):  # The operands may be spelt alike.
+        b = opaque(b) if not isinstance(b, tirx.FloatImm) else b
+    if kind is tirx.NE:
+        return tirx.Not(opaque(tirx.EQ(a, b)))
+    return opaque(kind(a, b)) if kind in _COMPARISONS else kind(a, b)
+
+
+def _of_integers(node: Expr) -> Expr:
+    kind, element = type(node), _element(node)
+    if kind not in _ARITHMETIC:
+        return node
+    bits, target = tvm_ffi.dtype(element).bits, Target.current()
+    if kind in _WRAPPING and bits >= 32 and target is not None:
+        # LLVM narrows the operation again, without the promise. In CUDA, unsigned integers wrap around.
+        roomy = f"int{bits * 2}" if target.kind.name == "llvm" else f"uint{bits}"
+        roomy = "u" * (element[0] == "u" and kind is tirx.Mul and roomy[0] != "u") + roomy
+        node = _cast(opaque(kind(*(opaque(_cast(opaque(x), roomy)) for x in (node.a, node.b)))), element)
+    return opaque(node)
+
+
+def with_exact_values(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Guard every operation on what a function stores. Schedule it first: schedules look for plain forms."""
+
+    def visit_block(block: s_tir.SBlock, mutator: Any) -> s_tir.SBlock:
+        # TVM reduces across GPU threads only where it recognizes how the accumulator is updated.
+        if block.init is None or Target.current().kind.name == "llvm":
+            return mutator.default_mutate(block)
+        return tvm_ffi.structural_map(block, (tirx.BufferStore, lambda store: _exact_store(store, True)))
+
+    visitors = [(s_tir.SBlock, visit_block), (tirx.BufferStore, lambda store, _: _exact_store(store))]
+    return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
+
+
+def _exact_store(store: tirx.BufferStore, plain_update: bool = False) -> tirx.BufferStore:
+    if isinstance(store.value, tvm.ir.TensorLoad | tvm.ir.Var) and not find_all(store.value, tirx.Cast):
+        return store
+    reads = find_all(store.value, (tvm.ir.TensorLoad, tvm.ir.Call))
+    places = [index for load in reads if isinstance(load, tvm.ir.TensorLoad) for index in load.indices]
+    places += [c.args[0] for c in reads if getattr(getattr(c, "op", 0), "name", "").endswith("if_then_else")]
+    of_indices = set(find_all([p for p in places if not _holds_values(p)], _GUARDED))
+
+    def exact(value: Expr) -> Expr:
+        return tvm_ffi.structural_map(
+            value, (_GUARDED, lambda node: node if node in of_indices else guarded(node))
+        )
+
+    if not plain_update:
+        value = exact(store.value)
+    elif isinstance(store.value, (*_WRAPPING, tirx.Min, tirx.Max)):
+        value = type(store.value)(exact(store.value.a), exact(store.value.b))
+    else:
+        return store
+    return tirx.BufferStore(store.buffer, value, store.indices)
+
+
+def _holds_values(expr: Expr) -> bool:
+    return not isinstance(expr, tvm.ir.Var) and bool(find_all(expr, tvm.ir.TensorLoad))
