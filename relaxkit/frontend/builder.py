@@ -345,6 +345,9 @@ class Builder:
         ty = relax.ShapeType(ndim=len(dims))
         shape = self.bind(relax.call_pure_packed("vm.builtin.tensor_to_shape", vector.expr, ty_args=ty))
         self.match(shape, relax.ShapeType(dims))
+        # This ends the DataflowBlock, inside which FuseOps may move a use of a size above its definition.
+        for dim in dims[:1]:
+            self.check(dim <= largest, f"{self.node_label} needs a size of at most {largest}")
         return dims
 
     def private_function(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import relaxkit
 from tests.frontend.support import check, model, rand
 
 
@@ -257,3 +258,12 @@ CASES = {name[5:]: f for name, f in list(globals().items()) if name.startswith("
 def test_matches_onnx_runtime(name):
     proto, feeds = CASES[name]()
     check(proto, *feeds)
+
+
+def test_a_size_read_at_run_time_that_is_used_only_as_a_value():
+    """FuseOps moved the use above the definition."""
+    text = """(float[3] x, int64[1] n) => (float[3] y) {
+        t = Tanh(x)  filled = ConstantOfShape(n)  s = Shape(filled)  f = Cast<to=1>(s)  y = Mul(t, f) }"""
+    x = rand(0, 3)
+    (y,) = relaxkit.compile(model(text)).run({"x": x, "n": np.array([5])})
+    np.testing.assert_allclose(y, np.tanh(x) * 5, rtol=1e-6)
