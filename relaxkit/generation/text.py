@@ -38,7 +38,11 @@ class Tokenizer:
             text.encode()
         except UnicodeError:
             raise RelaxkitError("the prompt is not valid UTF-8") from None
-        return [int(token) for token in self._tokenizer.encode(text).ids]
+        tokens = [int(token) for token in self._tokenizer.encode(text).ids]
+        written = [int(token) for token in self._tokenizer.encode(text, add_special_tokens=False).ids]
+        # The tokenizer puts its start token in front, also where the text, as from a chat template, has one.
+        doubled = written and tokens[: len(written) + 1] == [written[0], *written]
+        return tokens[1:] if doubled else tokens
 
     def usual_end_tokens(self) -> list[int]:
         return [token for name in _USUAL_ENDS if (token := self._tokenizer.token_to_id(name)) is not None]

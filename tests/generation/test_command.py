@@ -101,3 +101,18 @@ def test_a_character_of_two_tokens_comes_whole(tmp_path):
 
 def test_control_codes_do_not_reach_a_terminal():
     assert _for_terminal("a\n\té\x1b[2J\x9b") == "a\n\té\\x1b[2J\\x9b"
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"), [("ab", [50, 0, 1]), ("<s>ab", [50, 0, 1]), ("a<s>", [50, 0, 50]), ("", [50])]
+)
+def test_a_prompt_gets_one_start_token(tmp_path, text, tokens):
+    write_tokenizer(tmp_path, LETTERS)
+    fields = json.loads((tmp_path / "tokenizer.json").read_text())
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    fields["added_tokens"] = [{"id": 50, "content": "<s>", "special": True, **flags}]
+    template = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    fields["post_processor"] = {"type": "TemplateProcessing", "single": template, "pair": template}
+    fields["post_processor"]["special_tokens"] = {"<s>": {"id": "<s>", "ids": [50], "tokens": ["<s>"]}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(fields))
+    assert Tokenizer(tmp_path).encode(text) == tokens
