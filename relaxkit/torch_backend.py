@@ -1,129 +1,23 @@
 """`torch.compile(model, backend="relaxkit")`, for inference on the CPU."""
 
-import logging
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 import relaxkit
+from relaxkit.dynamo.graphs import Graph, Reporter, Settings
 from relaxkit.errors import RelaxkitError
+from relaxkit.runtime import model
+from relaxkit.runtime.options import Options
+from relaxkit.runtime.threads import check_threads
+from relaxkit.target import resolve_target
 
-_PROGRAMS_KEPT = 16
-_log = logging.getLogger("relaxkit")
-
-
-class _Call(torch.nn.Module):
-    """A graph as a module of only the tensors that are fed. Its other arguments are fixed, or sizes."""
-
-    def __init__(self, graph: Any, arguments: Sequence[Any], fed: list[int], sizes: dict[int, Any]) -> None:
-        super().__init__()
-        self.graph_module, self.fed, self.sizes = graph, fed, sizes
-        self.fixed = [None if place in fed else argument for place, argument in enumerate(arguments)]
-        for place, argument in enumerate(self.fixed):
-            if isinstance(argument, torch.Tensor):
-                self.register_buffer(f"frozen_{place}", argument.detach().clone())
-                self.fixed[place] = None
-
-    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        arguments = [getattr(self, f"frozen_{place}", value) for place, value in enumerate(self.fixed)]
-        for place, tensor in zip(self.fed, tensors, strict=True):
-            arguments[place] = tensor
-        for place, (owner, axis) in self.sizes.items():
-            arguments[place] = arguments[owner].shape[axis]
-        results = self.graph_module(*arguments)
-        return [r if isinstance(r, torch.Tensor) else torch.full((), r) for r in results if r is not None]
-
-
-def _to_torch(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-class _Graph:
-    """One functional ATen graph. A size that it takes as a number is read from a tensor where one has it."""
-
-    _boxed_call = True
-
-    def __init__(self, graph: Any, options: Mapping[str, Any]) -> None:
-        # A view needs the strides that it was traced with, and decomposing attention changes them.
-        for view in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-            view.target = torch.ops.aten.reshape.default
-        graph.recompile()
-        self._graph, self._options = graph, dict(options)
-        self._freeze = self._options.pop("freeze", False)
-        self._models: dict[Any, tuple[relaxkit.Model, list[Any]]] = {}
-        traced = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
-        self._tensors = [place for place, value in enumerate(traced) if isinstance(value, torch.Tensor)]
-        if elsewhere := [traced[p].device for p in self._tensors if traced[p].device.type != "cpu"]:
-            raise RelaxkitError(f"the relaxkit backend runs tensors on the CPU, not on {elsewhere[0]}")
-        symbolic = [
-            (str(size), (place, axis))
-            for place in self._tensors
-            for axis, size in enumerate(traced[place].shape)
-            if isinstance(size, torch.SymInt)
-        ]
-        self._symbolic_axes, owners = {axis for _, axis in symbolic}, dict(symbolic)
-        self._fixed_axes: list[tuple[int, int]] = []
-        numbers = [place for place in range(len(traced)) if place not in self._tensors]
-        self._sizes = {p: owners[str(traced[p])] for p in numbers if str(traced[p]) in owners}
-        self._constants = [place for place in numbers if place not in self._sizes]
-        results = graph.graph.output_node().args[0]
-        self._results = [getattr(node, "meta", {}).get("val", node) for node in results]
-
-    def _compile(self, arguments: Sequence[Any], fed: list[int]) -> relaxkit.Model:
-        auto, examples = torch.export.Dim.AUTO, tuple(arguments[place].detach() for place in fed)
-        axes = tuple({axis: auto for owner, axis in self._symbolic_axes if owner == place} for place in fed)
-        call = _Call(self._graph, arguments, fed, self._sizes)
-        program = torch.export.export(call, examples, dynamic_shapes=(axes,) if fed else None)
-        return relaxkit.compile(program, **self._options)
-
-    def _model(self, arguments: Sequence[Any], fed: list[int]) -> relaxkit.Model:
-        frozen = [arguments[place] for place in self._tensors if place not in fed] if self._freeze else []
-        key = (
-            tuple(arguments[place] for place in self._constants),
-            tuple((id(tensor), tensor.data_ptr(), tensor._version) for tensor in frozen),
-            tuple(arguments[owner].shape[axis] for owner, axis in self._fixed_axes),
-        )
-        if (entry := self._models.get(key)) is None:
-            try:
-                with ThreadPoolExecutor(1) as fresh:  # torch.export fails under this thread's dispatch modes.
-                    model = fresh.submit(self._compile, arguments, fed).result()
-            except RelaxkitError as error:
-                if not self._symbolic_axes:
-                    raise
-                # TVM's frontend cannot relate some symbolic sizes, such as a slice's to its table's.
-                _log.warning("compiling for each shape that comes, since %s", error)
-                self._fixed_axes, self._symbolic_axes = sorted(self._symbolic_axes), set()
-                return self._model(arguments, fed)
-            # The entry holds the frozen tensors, so that no other can take their ids.
-            entry = self._models[key] = model, frozen
-            if len(self._models) > _PROGRAMS_KEPT:
-                del self._models[next(iter(self._models))]
-        return entry[0]
-
-    def __call__(self, arguments: list[Any]) -> list[Any]:
-        fed = [place for place in self._tensors if not (self._freeze and _is_weight(arguments[place]))]
-        model = self._model(arguments, fed)
-        outputs = iter(
-            model.run({spec.name: arguments[p] for spec, p in zip(model.inputs, fed, strict=True)})
-        )
-        return [
-            None if traced is None else _like(traced, _to_torch(next(outputs))) for traced in self._results
-        ]
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    """Dynamo marks the parameters and buffers of modules."""
-    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
-
-
-def _like(traced: Any, output: torch.Tensor) -> Any:
-    return output.to(traced.dtype) if isinstance(traced, torch.Tensor) else output.item()
+# They choose among Inductor's ways to tune and launch, and relaxkit has one way.
+_MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 class _NoGradient(torch.autograd.Function):
@@ -138,19 +32,58 @@ class _NoGradient(torch.autograd.Function):
         raise RelaxkitError("the relaxkit backend is for inference: it computes no gradients")
 
 
+def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
+    """A mistake here is an error, where later it would look like a graph that cannot be compiled."""
+    if mode not in _MODES:
+        raise RelaxkitError(f"mode must be one of {', '.join(map(str, _MODES))}, not {mode!r}")
+    options = dict(given)
+    freeze, strict = options.pop("freeze", False), options.pop("strict", False)
+    _, *parameters = inspect.signature(model.compile).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    if unknown := options.keys() - defaults.keys():
+        raise RelaxkitError(
+            f"there is no option {min(unknown)!r}; there are freeze, strict, {', '.join(defaults)}"
+        )
+    options = defaults | options
+    check_threads(options["threads"])
+    checked = Options.checked(*(options[name] for name in ("target", "precision", "disable", "extra_passes")))
+    passes = {"disable": checked.disable, "extra_passes": checked.extra_passes}
+    relaxkit.get_pipeline(resolve_target(checked.target), precision=checked.precision, **passes)
+    return Settings(bool(freeze), bool(strict), options | passes)
+
+
 def compile_graph(
-    graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The entry point for `torch.compile`; `options` are those of `relaxkit.compile`, and `freeze`.
+    """The entry point for `torch.compile`; `options` are those of `relaxkit.compile`, `strict` and `freeze`.
+
+    What relaxkit cannot compile runs in PyTorch, with a warning; with `strict` it is an error.
 
     Weights are read on every call. With `freeze` they are packed once, which is faster; the model is
     then compiled again after a change to them, unless that was made through `.data`.
     """
-    # AOTAutograd takes in-place changes and views of inputs out of the graph, and replays them around it.
-    with torch.no_grad():
-        compiled = aot_autograd(fw_compiler=lambda aten, _: _Graph(aten, options or {}))(
-            graph, example_inputs
-        )
+    try:
+        settings = _settings(mode, options or {})
+    except RelaxkitError as error:
+        return _raising(error)
+    reporter = Reporter(settings.strict)
+    try:
+        # AOTAutograd takes in-place changes and views of inputs out of the graph, and replays them around it.
+        with torch.no_grad():
+            backend = aot_autograd(fw_compiler=lambda aten, _: Graph(aten, settings, reporter))
+            compiled = backend(graph, example_inputs)
+    except (RestartAnalysis, SkipFrame):
+        raise
+    except Exception as error:  # The graph is valid, and only cannot be made functional.
+        reason = str(error).strip().partition("\n")[0]
+        try:
+            reporter.report(f"  a whole graph, which PyTorch cannot trace to ATen: {reason}")
+        except RelaxkitError as refusal:
+            return _raising(refusal)
+        return graph.forward
 
     def run(*arguments: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -162,6 +95,15 @@ def compile_graph(
             _NoGradient.apply(output, *trained) if trained and _is_float(output) else output
             for output in outputs
         ]
+
+    return run
+
+
+def _raising(error: RelaxkitError) -> Callable[..., Any]:
+    """Dynamo wraps what a backend raises, but not what its result does."""
+
+    def run(*arguments: Any) -> None:
+        raise error
 
     return run
 

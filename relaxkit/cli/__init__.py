@@ -40,9 +40,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    if argv is None:
-        # TVM imports torch wherever it is installed, which takes seconds. No command needs it.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
     # argparse gives up on a list of positional arguments once an option has come between.
@@ -50,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         args.inputs += rest
+    if argv is None and not str(getattr(args, "model", "")).endswith(".pt2"):
+        # TVM imports torch wherever it is installed, which takes seconds. Only a .pt2 file needs it.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
         status = args.run_command(args) or 0
         sys.stdout.flush()

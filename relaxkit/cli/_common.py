@@ -44,7 +44,8 @@ def _target(text: str) -> Any:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a .rkx file from `relaxkit compile`")
+    text = "an ONNX file, a .pt2 file from torch.export, or a .rkx file from `relaxkit compile`"
+    parser.add_argument("model", metavar="MODEL", help=text)
     parser.add_argument("--target", type=_target, help="cuda, or a TVM target as JSON (default: this CPU)")
     parser.add_argument("--precision", default="float32", help="of the matrix products (default: float32)")
     parser.add_argument("--threads", type=positive, help="default: one for each available core")

@@ -54,8 +54,8 @@ def _print(report: Mapping[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     from relaxkit.runtime.archive import is_archive
 
-    if args.compare and is_archive(args.model):
-        raise RelaxkitError("--compare needs the ONNX file: ONNX Runtime cannot read a .rkx")
+    if args.compare and (is_archive(args.model) or args.model.endswith(".pt2")):
+        raise RelaxkitError("--compare needs the ONNX file: ONNX Runtime cannot read a .rkx or .pt2")
     if args.dim and (args.inputs or args.input):
         raise RelaxkitError("give input files or --dim, not both")
     _common.refuse_to_overwrite(args.json or "-", args.model)

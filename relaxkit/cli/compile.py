@@ -1,6 +1,7 @@
 """Compile a model and save it as a .rkx file."""
 
 import argparse
+import re
 from pathlib import Path
 
 from relaxkit.cli._common import add_model_arguments, open_model, printable, progress, refuse_to_overwrite
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = Path(args.output or f"{args.model.removesuffix('.onnx').removesuffix('.rkx')}.rkx")
+    output = Path(args.output or re.sub(r"\.(onnx|pt2|rkx)$", "", args.model) + ".rkx")
     refuse_to_overwrite(output, args.model)
     if not output.parent.is_dir():  # Found out before the compiling, not after.
         raise RelaxkitError(f"cannot write {output}: the folder {output.parent} does not exist")

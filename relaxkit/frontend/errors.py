@@ -8,11 +8,17 @@ from relaxkit.errors import RelaxkitError
 BROADCAST_HINT = "(to broadcast a dimension of 1 here, fix the inputs' shapes)"
 
 
-class Invalid(RelaxkitError):
+class NodeError(RelaxkitError):
+    """`node` names the node that was being converted, if one was."""
+
+    node: str | None = None
+
+
+class Invalid(NodeError):
     """The model breaks ONNX's rules, so no runtime could run this part of it."""
 
 
-class Unsupported(RelaxkitError):
+class Unsupported(NodeError):
     """The model may be valid, but asks for something that relaxkit does not do."""
 
 

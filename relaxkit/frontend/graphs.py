@@ -8,6 +8,9 @@ import onnx
 
 from relaxkit.frontend.errors import Invalid, expect
 
+# The domain of relaxkit's own operators.
+PRIVATE = "relaxkit"
+
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
     return "" if item.domain == "ai.onnx" else item.domain

@@ -11,7 +11,6 @@ import tvm
 from tvm import relax
 
 from relaxkit import weights
-from relaxkit.errors import RelaxkitError
 from relaxkit.frontend import graphs, node_types, tensors, validate
 from relaxkit.frontend.builder import (
     FOLD_LIMIT,
@@ -22,7 +21,7 @@ from relaxkit.frontend.builder import (
     constant,
 )
 from relaxkit.frontend.converters import CONVERTERS, Subgraph
-from relaxkit.frontend.errors import NotConstant, Unsupported, expect
+from relaxkit.frontend.errors import NodeError, NotConstant, Unsupported, expect
 from relaxkit.frontend.model import OnnxModel
 from relaxkit.frontend.signature import Signature
 
@@ -131,13 +130,15 @@ class _Importer:
                 results = self._convert(node, context, used)
             except (Restart, RecursionError):
                 raise
-            except RelaxkitError as error:
-                error.args = (f"{graphs.label(node)}: {error}",)
+            except NodeError as error:
+                error.args, error.node = (f"{graphs.label(node)}: {error}",), graphs.name_of(node)
                 raise
             except Exception as error:
                 # TVM's own checks, and whatever a malformed node makes a converter trip over.
                 reason = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-                raise Unsupported(f"{graphs.label(node)} cannot be converted: {reason[0][:500]}") from error
+                refusal = Unsupported(f"{graphs.label(node)} cannot be converted: {reason[0][:500]}")
+                refusal.node = graphs.name_of(node)
+                raise refusal from error
             context.names.update(
                 (name, value) for name, value in zip(node.output, results, strict=False) if name
             )

@@ -34,6 +34,8 @@ def _from_python(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> np.nda
 def _from_dlpack(value: Any) -> Any:
     if getattr(value, "requires_grad", False):
         value = value.detach()
+    if hasattr(value, "resolve_neg"):  # DLPack would drop the sign that PyTorch has yet to apply.
+        value = value.resolve_neg()
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError):  # It is on a GPU, or has a dtype that NumPy lacks.

@@ -1,7 +1,7 @@
 """ONNX models as sources."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ import numpy as np
 import onnx
 
 from relaxkit import frontend
+from relaxkit.errors import RelaxkitError
 from relaxkit.frontend.builder import FOLD_LIMIT
-from relaxkit.frontend.tensors import external_file, to_array
+from relaxkit.frontend.tensors import dtype_name, external_file, to_array
 from relaxkit.runtime import tensors
 from relaxkit.runtime.recipes import WEIGHT_BYTES, digest
 from relaxkit.runtime.source import Source, file_digest
@@ -61,10 +62,47 @@ def take_apart(given: Path | bytes | onnx.ModelProto) -> Source:
             location = [entry.value for entry in tensor.external_data if entry.key == "location"][-1]
             files[location] = files.get(location) or file_digest(file)
         if len(data := _raw_data(tensor, model.path)) >= WEIGHT_BYTES:
-            contents[name := digest(data)] = tensors.aligned_copy(data)
-            tensor.ClearField("raw_data")
-            tensor.external_data.add(key=_NAMED, value=name)
+            _set_aside(tensor, data, contents)
     return Source("onnx", model.proto.SerializeToString(deterministic=True), contents, files)
+
+
+def with_initializers(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Source:
+    """The source of a model whose initializers have no data yet. Protobuf could not hold over 2 GB."""
+    contents: dict[str, np.ndarray] = {}
+    for tensor in model.graph.initializer:
+        if len(data := arrays[tensor.name].tobytes()) >= WEIGHT_BYTES:
+            _set_aside(tensor, data, contents)
+        else:
+            tensor.raw_data = data
+    return Source("onnx", model.SerializeToString(deterministic=True), contents)
+
+
+def initializer_names(graph: bytes) -> list[str]:
+    """At any depth of a source's graph."""
+    return list(dict.fromkeys(t.name for t in _tensors_in(onnx.ModelProto.FromString(graph)) if t.name))
+
+
+def with_replaced(source: Source, arrays: Mapping[str, np.ndarray]) -> Source:
+    """The source with other values for some initializers."""
+    model, contents = onnx.ModelProto.FromString(source.graph), dict(source.tensors)
+    for tensor in _tensors_in(model):
+        if tensor.name in arrays:
+            new = onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name)
+            if (new.data_type, new.dims) != (tensor.data_type, tensor.dims):
+                raise RelaxkitError(
+                    f"initializer {tensor.name!r} is {dtype_name(tensor.data_type)} {list(tensor.dims)}, and "
+                    f"cannot be replaced by {dtype_name(new.data_type)} {list(new.dims)}"
+                )
+            tensor.CopyFrom(new)
+            if len(new.raw_data) >= WEIGHT_BYTES:
+                _set_aside(tensor, new.raw_data, contents)
+    return Source("onnx", model.SerializeToString(deterministic=True), contents)
+
+
+def _set_aside(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
+    contents[name := digest(data)] = tensors.aligned_copy(data)
+    tensor.ClearField("raw_data")
+    tensor.external_data.add(key=_NAMED, value=name)
 
 
 def _stored_data(tensor: onnx.TensorProto, source: Source) -> np.ndarray | None:

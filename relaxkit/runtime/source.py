@@ -90,20 +90,26 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def _take_apart(given: Any) -> Source:
+    if isinstance(given, Source):
+        return given
     import_tvm()
+    if _is_a(given, "torch.export", "ExportedProgram") or (
+        isinstance(given, Path) and given.suffix == ".pt2"
+    ):
+        try:
+            from relaxkit.runtime import torch_source
+        except ImportError as error:
+            raise RelaxkitError(f"a .pt2 file needs PyTorch: pip install torch ({error})") from error
+        return torch_source.take_apart(torch_source.load(given) if isinstance(given, Path) else given)
     if isinstance(given, Path | bytes) or _is_a(given, "onnx", "ModelProto"):
         from relaxkit.runtime import onnx_source
 
         return onnx_source.take_apart(given)
     from relaxkit.runtime import relax_source
 
-    if _is_a(given, "torch.export", "ExportedProgram"):
-        from relaxkit.runtime.torch_source import from_exported_program
-
-        return relax_source.take_apart(from_exported_program(given))
     if _is_a(given, "tvm", "IRModule"):
         return relax_source.take_apart(given)
     raise RelaxkitError(
-        "expected the path of an ONNX file, a ModelProto, an IRModule or a torch.export program, "
-        f"got {type(given).__name__}"
+        "expected the path of an ONNX file or .pt2 file, a ModelProto, an IRModule or a torch.export "
+        f"program, got {type(given).__name__}"
     )

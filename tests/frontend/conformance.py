@@ -9,10 +9,8 @@ Each case runs in a forked child, so a crash is a result like any other.
 
 import argparse
 import collections
-import faulthandler
 import functools
 import json
-import os
 import re
 import sys
 import warnings
@@ -24,11 +22,10 @@ from onnx.backend.test.loader import load_model_tests
 
 import relaxkit.backend
 from relaxkit import RelaxkitError
+from tests.isolation import isolated
 
 ROOT = Path(__file__).parents[2]
 TABLE = re.compile(r"(<!-- operators -->\n).*(<!-- end -->)", re.DOTALL)
-# One child runs this many cases, as forking and warming TVM up cost more than most of them.
-BATCH = 200
 
 
 @functools.cache
@@ -75,29 +72,6 @@ def outcome(name):
     except AssertionError as error:
         return "wrong", str(error)
     return "passed", ""
-
-
-def isolated(names):
-    """Yield each name with its outcome."""
-    while names:
-        reader, writer = os.pipe()
-        if (child := os.fork()) == 0:
-            try:
-                with os.fdopen(writer, "w") as pipe:
-                    for name in names[:BATCH]:
-                        faulthandler.dump_traceback_later(900, exit=True)
-                        print(json.dumps(outcome(name)), file=pipe, flush=True)
-                os._exit(0)
-            finally:
-                os._exit(1)
-        os.close(writer)
-        with os.fdopen(reader) as pipe:
-            for line in pipe:
-                yield names[0], json.loads(line)
-                names = names[1:]
-        if (status := os.waitpid(child, 0)[1]) and names:
-            yield names[0], ["crashed", f"the process ended with status {status}"]
-            names = names[1:]
 
 
 def table(results):
@@ -159,7 +133,7 @@ def main():
         (name for name in cases() if labels[name] & wanted), key=lambda name: "_expanded" in name
     )
     with options.results.open("a") as log:
-        for name, result in isolated(selected):
+        for name, result in isolated(outcome, selected):
             results[name] = result
             print(json.dumps([name, result]), file=log, flush=True)
             if result[0] != "passed":

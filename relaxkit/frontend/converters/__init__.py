@@ -10,6 +10,7 @@ from relaxkit.frontend.converters import (  # noqa: F401
     microsoft_attention,
     normalization,
     pooling,
+    private,
     quantization,
     recurrent,
     reductions,

@@ -1,0 +1,13 @@
+"""ATen operators to terms, one family a file. `composites` spells others with these."""
+
+from relaxkit.frontend.aten.converters import (  # noqa: F401
+    composites,
+    elementwise,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+)
+from relaxkit.frontend.aten.converters.registry import CONVERTERS, decomposition
+
+__all__ = ["CONVERTERS", "decomposition"]
