@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import cuda
+from relaxkit.runtime import cuda, session_options
 from relaxkit.runtime.model import compile_or_load
 from relaxkit.runtime.signature import Dimension, TensorSpec
 
@@ -53,7 +53,8 @@ def _wants_cuda(providers: Sequence[Any] | None) -> bool:
 class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession`; the path may also be a .rkx file.
 
-    Of `sess_options`, only `intra_op_num_threads` is read.
+    Of `sess_options`, `intra_op_num_threads` and `add_initializer` are honoured. Any other that changes
+    results is refused.
     """
 
     def __init__(
@@ -67,6 +68,11 @@ class InferenceSession:
         threads = getattr(sess_options, "intra_op_num_threads", 0)
         target = "cuda" if _wants_cuda(providers) else None
         self._model = compile_or_load(path_or_bytes, target=target, threads=threads if threads > 0 else None)
+        if session_options.is_onnxruntime(sess_options, "SessionOptions"):
+            if changed := session_options.source_with(sess_options, self._model._compiled.archive):
+                self._model = compile_or_load(
+                    changed, self._model._threads_asked, **self._model._options.to_json()
+                )
         self._options = sess_options
         self._providers = [_CUDA, _CPU] if target else [_CPU]
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
@@ -75,6 +81,10 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[np.ndarray]:
         """The named outputs, or all of them for None or an empty list."""
+        if getattr(run_options, "terminate", False):
+            raise RelaxkitError("the run was not started: RunOptions.terminate is set")
+        if self._model._optional_inputs and session_options.is_onnxruntime(run_options, "RunOptions"):
+            session_options.refuse_adapters(run_options)
         if not output_names:
             return self._model.run(input_feed)
         if isinstance(output_names, str) or any(name not in self._positions for name in output_names):

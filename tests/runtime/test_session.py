@@ -9,6 +9,9 @@ import pytest
 
 import relaxkit
 from tests.runtime.models import encoder, feed
+from tests.support import close, onnx_model, rand
+
+W = rand(64, 64)
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +60,50 @@ def test_an_unknown_output(sessions):
 def test_it_opens_a_saved_model_and_pickles(model, saved):
     session = pickle.loads(pickle.dumps(relaxkit.InferenceSession(saved)))
     np.testing.assert_array_equal(session.run(None, feed(2))[0], model.run(feed(2))[0])
+
+
+@pytest.mark.parametrize("opened", ["bytes", "saved"])
+def test_an_added_initializer_is_honoured(tmp_path, opened):
+    proto = onnx_model(
+        "(float[n, 64] x) => (float[n, 64] y) { p = MatMul(x, w)  y = Add(p, b) }", w=W, b=W[0]
+    )
+    source = proto.SerializeToString()
+    if opened == "saved":
+        relaxkit.compile(source).save(source := tmp_path / "model.rkx")
+    options, arrays = onnxruntime.SessionOptions(), {"w": -W.T.copy(), "b": W[1], "other": W}
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    (y,) = relaxkit.InferenceSession(source, options).run(None, {"x": W})
+    close(y, W @ -W.T + W[1])
+    assert options.optimized_model_filepath and not (tmp_path / "optimized.onnx").exists()
+
+
+def test_other_options_that_change_results_are_refused(tmp_path):
+    proto = onnx_model("(float[n, 64] x, float[64, 64] w) => (float[n, 64] y) { y = MatMul(x, w) }", w=W)
+    value, narrow = (onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in (-W, W[:2]))
+    for change, reason in [
+        (lambda options: options.add_initializer("w", narrow), r"cannot be replaced by float32 \[2, 64\]"),
+        (lambda options: options.add_external_initializers(["w"], [value]), "only add_initializer"),
+        (lambda options: options.add_session_config_entry("session.gqa_value_layout", "BNHS"), "layout"),
+    ]:
+        change(options := onnxruntime.SessionOptions())
+        with pytest.raises(relaxkit.RelaxkitError, match=reason):
+            relaxkit.InferenceSession(proto.SerializeToString(), options)
+
+    session, running = relaxkit.InferenceSession(proto.SerializeToString()), onnxruntime.RunOptions()
+    close(session.run(None, {"x": W}, running)[0], W @ W)
+    stored, adapter = onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    stored.set_parameters({"w": value})
+    stored.export_adapter(str(tmp_path / "adapter"))
+    adapter.Load(str(tmp_path / "adapter"))
+    running.add_active_adapter(adapter)
+    with pytest.raises(relaxkit.RelaxkitError, match="adapters"):
+        session.run(None, {"x": W}, running)
+    running.terminate = True
+    with pytest.raises(relaxkit.RelaxkitError, match="terminate"):
+        session.run(None, {"x": W}, running)
 
 
 @pytest.fixture
