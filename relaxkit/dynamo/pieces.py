@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tvm_ffi
 from torch import fx
 
 import relaxkit
@@ -44,10 +45,17 @@ def compile_piece(
     names = [node.name for node in writer.inputs]
 
     def run_in_relaxkit(*arguments: Any) -> list[Any]:
-        arrays = model.run(dict(zip(names, arguments, strict=True)))
+        arrays = model.run(dict(zip(names, map(_to_numpy, arguments), strict=True)))
         return [restore(arrays) for restore in restorers]
 
     return run_in_relaxkit
+
+
+def _to_numpy(value: Any) -> Any:
+    """`Model.run` takes tensors too, but is quickest with arrays. `numpy()` would pin the storage's size."""
+    if not isinstance(value, torch.Tensor) or value.dtype is torch.bfloat16 or value.is_neg():
+        return value
+    return np.from_dlpack(tvm_ffi.from_dlpack(value.detach() if value.requires_grad else value))
 
 
 def _to_torch(array: np.ndarray) -> torch.Tensor:

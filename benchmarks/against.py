@@ -1,0 +1,106 @@
+"""This checkout beside an earlier commit, in one run: `python -m benchmarks.against COMMIT`.
+
+Each has a process of its own and an empty cache. A process does nothing while the other works.
+"""
+
+import argparse
+import os
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.suite import OTHERS, QUANTIZED, SUITE, model_path
+from benchmarks.timing import checked_error, report
+
+_ROOT = Path(__file__).parents[1]
+_SETS = {"suite": SUITE, "others": OTHERS, "quantized": QUANTIZED}
+# It uses only public names, which every commit has.
+_WORKER = """
+import pickle, statistics, sys, time
+sys.modules["torch"] = None
+import relaxkit
+path, inputs = pickle.load(sys.stdin.buffer)
+model = relaxkit.compile(path)
+answer = model.run(inputs)[0]
+while True:
+    pickle.dump(answer, sys.stdout.buffer)
+    sys.stdout.flush()
+    samples, end = [], pickle.load(sys.stdin.buffer) + time.perf_counter()
+    while len(samples) < 4 or time.perf_counter() < end:
+        start = time.perf_counter()
+        model.run(inputs)
+        samples.append(time.perf_counter() - start)
+    answer = statistics.median(samples[1:])
+"""
+
+
+class Worker:
+    """`first` is the first result, which came `wait` seconds after Python was started."""
+
+    def __init__(self, checkout: Path, cache: Path, model: Path, inputs: dict[str, Any]) -> None:
+        start, environment = time.perf_counter(), os.environ | {"RELAXKIT_CACHE_DIR": str(cache)}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", _WORKER], cwd=checkout, env=environment, **pipes
+        )
+        self.first = self.ask((str(model), inputs))
+        self.wait = time.perf_counter() - start
+
+    def ask(self, request: Any) -> Any:
+        pickle.dump(request, self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+
+def _measure(case: Any, earlier: Path, args: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as caches:
+        old, new = (
+            Worker(checkout, Path(caches, str(number)), model_path(case.model), case.inputs())
+            for number, checkout in enumerate((earlier, _ROOT))
+        )
+        try:
+            checked_error(case.title, new.first, old.first, 0.3 if args.set == "quantized" else 1e-4)
+            rounds = [
+                [time.sleep(0.01) or w.ask(args.seconds) for w in (old, new)] for _ in range(args.rounds)
+            ]
+        finally:
+            for worker in (old, new):
+                worker.process.kill()
+                worker.process.wait()
+    before, after = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+    return {
+        "Model": case.title,
+        "Then (ms)": before,
+        "Now (ms)": after,
+        "Speed-up": statistics.median(then / now for then, now in rounds),
+        "First result then (s)": old.wait,
+        "Now (s)": new.wait,
+        "Sooner": old.wait / new.wait,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("models", nargs="*", help="only these, such as minilm or vit")
+    parser.add_argument("--set", choices=_SETS, default="suite")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=0.1, help="for each commit in each round")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as earlier:
+        files = subprocess.run(["git", "archive", args.commit], cwd=_ROOT, capture_output=True, check=True)
+        subprocess.run(["tar", "-x", "-C", earlier], input=files.stdout, check=True)
+        cases = [case for case in _SETS[args.set] if case.model in args.models or not args.models]
+        rows = [_measure(case, Path(earlier), args) for case in cases]
+    means = {key: statistics.geometric_mean(row[key] for row in rows) for key in ("Speed-up", "Sooner")}
+    report(f"against-{args.set}", rows, commit=args.commit, **means)
+
+
+if __name__ == "__main__":
+    main()
