@@ -18,6 +18,7 @@ test-slow: .venv/.test-slow
 bench: .venv/.bench .venv/.export
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.models
+	$(BIN)/python -m benchmarks.pytorch
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv
