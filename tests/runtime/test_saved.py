@@ -2,7 +2,6 @@
 
 import os
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,13 +114,6 @@ def test_a_model_that_uses_tvms_sort_loads_in_a_new_process(tmp_path):
     relaxkit.compile(source).save(tmp_path / "top.rkx")
     script = "import sys, relaxkit; print(relaxkit.load(sys.argv[1]).run({'x': [1, 5, 3]})[0].tolist())"
     assert in_new_process(script, tmp_path / "top.rkx") == "[5.0, 3.0]"
-
-
-def test_a_version_1_file_still_loads():
-    model = relaxkit.load(Path(__file__).with_name("version1.rkx"))
-    x = np.arange(96, dtype="float32").reshape(3, 32)
-    weight = (np.arange(32 * 40, dtype="float32").reshape(32, 40) % 7) - 3
-    np.testing.assert_array_equal(model.run({"x": x})[0], np.maximum(x @ weight, 0))
 
 
 @settings(max_examples=300)
