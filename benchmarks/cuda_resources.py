@@ -13,8 +13,8 @@ from tvm import tirx
 import relaxkit
 from benchmarks.suite import SUITE, model_path
 from benchmarks.timing import report
-from relaxkit.passes.record import recording
-from relaxkit.runtime import cuda
+from relaxkit.passes.core.record import recording
+from relaxkit.runtime.devices import cuda
 from relaxkit.tir_kernels.cuda import attention, elementwise, linear, rows, scan
 from relaxkit.tir_kernels.dims import as_dim
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue, Step

@@ -20,7 +20,7 @@ from benchmarks import peers
 from benchmarks.kernels import _model, _random
 from benchmarks.suite import SUITE, model_path
 from benchmarks.timing import checked_error, interleaved, report
-from relaxkit.runtime import cuda
+from relaxkit.runtime.devices import cuda
 
 Arrays = dict[str, np.ndarray]
 _LIMITS = {"float32": 1e-4, "float16": 1e-2}
@@ -126,7 +126,7 @@ def model_cases() -> Iterator[Case]:
 
 
 def _in_tvm(case: Case, stock: bool) -> Callable[[], Any]:
-    device = cuda.device()
+    device = cuda.Cuda().open()
     arch = "sm_" + device.compute_version.replace(".", "")
     target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
     shapes = {name: array.shape for name, array in case.inputs.items()}

@@ -20,11 +20,11 @@ from tvm import relax, tirx
 import relaxkit
 from benchmarks import timing
 from benchmarks.suite import model_path
+from relaxkit.base import tensors
 from relaxkit.generation import generate
 from relaxkit.generation.decoders import Decoder, open_decoder
 from relaxkit.generation.interface import Interface
 from relaxkit.generation.text import Tokenizer
-from relaxkit.runtime import tensors
 from relaxkit.tir_kernels.cpu.loops import fold_lanes, load, prefetch, splat, tasks
 from relaxkit.tir_kernels.script import Kernel, Variable, address, serial, store
 

@@ -1,26 +1,29 @@
 """Relax to Relax passes, each usable alone, and the parts for writing your own."""
 
-from relaxkit.tvm_import import import_tvm
+import functools
+
+from relaxkit import _moved
+from relaxkit.base.tvm_import import import_tvm
 
 import_tvm()
 
 from relaxkit.passes.canonical import Canonicalize
-from relaxkit.passes.channels_last import UseChannelsLast
-from relaxkit.passes.fuse_attention import FuseAttention
-from relaxkit.passes.fuse_conv import FuseConv
-from relaxkit.passes.fuse_fma import FuseFMA
-from relaxkit.passes.fuse_gated_mlp import FuseGatedMLP
-from relaxkit.passes.fuse_linear import FuseLinear
-from relaxkit.passes.fuse_norm import FuseNorm
-from relaxkit.passes.fuse_qkv import FuseQKV
-from relaxkit.passes.fuse_quantized import FuseLinear4Bit, FuseQuantized
-from relaxkit.passes.fuse_rope import FuseRoPE
-from relaxkit.passes.graph import Graph, Node, Refusal
-from relaxkit.passes.hoist_slices import HoistSlices
+from relaxkit.passes.core.graph import Graph, Node, Refusal
+from relaxkit.passes.core.rule import Match, fusion
+from relaxkit.passes.fuse.attention import FuseAttention
+from relaxkit.passes.fuse.conv import FuseConv
+from relaxkit.passes.fuse.fma import FuseFMA
+from relaxkit.passes.fuse.gated_mlp import FuseGatedMLP
+from relaxkit.passes.fuse.linear import FuseLinear
+from relaxkit.passes.fuse.norm import FuseNorm
+from relaxkit.passes.fuse.qkv import FuseQKV
+from relaxkit.passes.fuse.quantized import FuseLinear4Bit, FuseQuantized
+from relaxkit.passes.fuse.rope import FuseRoPE
 from relaxkit.passes.lower import LowerToKernels
 from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site
-from relaxkit.passes.rule import Match, fusion
+from relaxkit.passes.rewrite.channels_last import UseChannelsLast
+from relaxkit.passes.rewrite.hoist_slices import HoistSlices
 
 __all__ = [
     "Canonicalize",
@@ -45,3 +48,6 @@ __all__ = [
     "fusion",
     "register_kernel",
 ]
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -3,45 +3,63 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from relaxkit.errors import RelaxkitError
+from relaxkit import _moved
+from relaxkit.base.errors import RelaxkitError
 
 __version__ = "0.1.0"
 
 # Imported on first use: running a saved model needs neither the passes nor onnx.
 _HOMES = {
-    "InferenceSession": "relaxkit.runtime",
-    "Model": "relaxkit.runtime",
-    "compile": "relaxkit.runtime",
+    "InferenceSession": "relaxkit.integrations.onnxruntime.session",
+    "Model": "relaxkit.api.model",
+    "after": "relaxkit.compiler.pipeline",
+    "before": "relaxkit.compiler.pipeline",
+    "compile": "relaxkit.api.model",
     "from_onnx": "relaxkit.frontend",
     "generate": "relaxkit.generation",
-    "get_pipeline": "relaxkit.pipeline",
-    "host_target": "relaxkit.target",
-    "load": "relaxkit.runtime",
+    "get_pipeline": "relaxkit.compiler.pipeline",
+    "host_target": "relaxkit.base.target",
+    "load": "relaxkit.api.model",
 }
+_NEED_TVM = ("after", "before", "from_onnx", "get_pipeline", "host_target")
 _SUBMODULES = ("backend", "debug", "passes", "tir_kernels")
 
 __all__ = ["RelaxkitError", *_HOMES]
 
 if TYPE_CHECKING:
+    from relaxkit.api.model import Model as Model
+    from relaxkit.api.model import compile as compile
+    from relaxkit.api.model import load as load
+    from relaxkit.base.target import host_target as host_target
+    from relaxkit.compiler.pipeline import after as after
+    from relaxkit.compiler.pipeline import before as before
+    from relaxkit.compiler.pipeline import get_pipeline as get_pipeline
     from relaxkit.frontend import from_onnx as from_onnx
     from relaxkit.generation import generate as generate
-    from relaxkit.pipeline import get_pipeline as get_pipeline
-    from relaxkit.runtime import InferenceSession as InferenceSession
-    from relaxkit.runtime import Model as Model
-    from relaxkit.runtime import compile as compile
-    from relaxkit.runtime import load as load
-    from relaxkit.target import host_target as host_target
+    from relaxkit.integrations.onnxruntime.session import InferenceSession as InferenceSession
+
+_moved.install()
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"relaxkit.{name}")
     if name not in _HOMES:
-        raise AttributeError(f"module 'relaxkit' has no attribute {name!r}")
-    if _HOMES[name] not in ("relaxkit.runtime", "relaxkit.generation"):
-        importlib.import_module("relaxkit.tvm_import").import_tvm()
+        return _moved.attribute(__name__, name)
+    if name in _NEED_TVM:
+        importlib.import_module("relaxkit.base.tvm_import").import_tvm()
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
+
+
+def _register_pipeline() -> None:
+    """Let `relax.get_pipeline("relaxkit", target=...)` find ours, without importing the passes yet."""
+
+    def pipeline(target: Any = None, **options: Any) -> Any:
+        return __getattr__("get_pipeline")(target or __getattr__("host_target")(), **options)
+
+    if relax := getattr(importlib.import_module("tvm"), "relax", None):  # A runtime alone has none.
+        relax.register_pipeline("relaxkit")(pipeline)
 
 
 def __dir__() -> list[str]:

@@ -12,7 +12,7 @@ import onnx
 from onnx.backend import base
 
 import relaxkit
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import read_model, tensors
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
@@ -40,7 +40,7 @@ class _Prepared(base.BackendRep):
 
 def supports_device(device: str) -> bool:
     if device == "CUDA":
-        from relaxkit.runtime import cuda
+        from relaxkit.runtime.devices import cuda
 
         return cuda.obstacle() is None
     return device == "CPU"

@@ -13,7 +13,7 @@ import tvm
 from tvm import relax
 
 import relaxkit
-from relaxkit.passes.record import recording
+from relaxkit.passes.core.record import recording
 from relaxkit.tir_kernels.cpu.machine import Machine
 
 HOST = relaxkit.host_target()

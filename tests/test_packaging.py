@@ -38,7 +38,7 @@ def test_the_wheel_holds_every_source_file_under_one_package(built):
             os.path.relpath(f"{folder}/{name}", ROOT) for name in files if name.endswith((".py", ".c"))
         }
     assert names == wanted
-    assert {"relaxkit/passes/fuse_linear.py", "relaxkit/runtime/pool.c"} < names
+    assert {"relaxkit/passes/fuse/linear.py", "relaxkit/runtime/csrc/pool.c"} < names
 
 
 def test_the_sdist_needs_no_links(built):
@@ -54,7 +54,7 @@ import importlib.metadata, importlib.util, onnx.parser, sys, relaxkit
 assert relaxkit.__file__.startswith(sys.argv[1]) and relaxkit.passes.__file__.startswith(sys.argv[1])
 assert not importlib.util.find_spec("passes") and not importlib.util.find_spec("tir_kernels")
 entries = {entry.group: entry for entry in importlib.metadata.distribution("relaxkit").entry_points}
-assert entries["torch_dynamo_backends"].value == "relaxkit.torch_backend:compile_graph"
+assert entries["torch_dynamo_backends"].value == "relaxkit.integrations.torch.backend:compile_graph"
 graph = "g (float[n, 2] x) => (float[n, 1] y) <float[2, 1] w = {3, 4}> { y = MatMul(x, w) }"
 onnx.save(onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 18]>' + graph), "m.onnx")
 assert entries["console_scripts"].load()(["compile", "m.onnx"]) == 0

@@ -16,6 +16,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from relaxkit.runtime.devices import device_of
 from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.vector_math import Expr, is_nan, let, like
 
@@ -108,9 +109,7 @@ def _of_integers(node: Expr) -> Expr:
         return node
     bits, target = tvm_ffi.dtype(element).bits, Target.current()
     if kind in _WRAPPING and bits >= 32 and target is not None:
-        # LLVM narrows the operation again, without the promise. In CUDA, unsigned integers wrap around.
-        roomy = f"int{bits * 2}" if target.kind.name == "llvm" else f"uint{bits}"
-        roomy = "u" * (element[0] == "u" and kind is tirx.Mul and roomy[0] != "u") + roomy
+        roomy = device_of(target).wrapping_type(element[0] != "u", bits, kind is tirx.Mul)
         node = _cast(opaque(kind(*(opaque(_cast(opaque(x), roomy)) for x in (node.a, node.b)))), element)
     return opaque(node)
 
@@ -120,7 +119,7 @@ def with_exact_values(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     def visit_block(block: s_tir.SBlock, mutator: Any) -> s_tir.SBlock:
         # TVM reduces across GPU threads only where it recognizes how the accumulator is updated.
-        if block.init is None or Target.current().kind.name == "llvm":
+        if block.init is None or device_of(Target.current()).is_host:
             return mutator.default_mutate(block)
         return tvm_ffi.structural_map(block, (tirx.BufferStore, lambda store: _exact_store(store, True)))
 

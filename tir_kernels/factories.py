@@ -6,7 +6,8 @@ import numpy as np
 import tvm
 from tvm.target import Target
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.weight_transforms import pack_panels
 from relaxkit.tir_kernels.cpu import elementwise
 from relaxkit.tir_kernels.cpu import linear as products
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
@@ -15,7 +16,6 @@ from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.dims import Shape, as_dim
 from relaxkit.tir_kernels.formula import NO_EPILOGUE
 from relaxkit.tir_kernels.view import View
-from relaxkit.weight_transforms import pack_panels
 
 Size = int | str
 

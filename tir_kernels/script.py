@@ -5,7 +5,6 @@ A kernel is an IRModule: `main`, and the private functions that it calls.
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -52,9 +51,7 @@ class _Function(contextlib.ExitStack):
             self.func = self._builder.get().without_attr("global_symbol").with_attr(KERNEL_ATTRS)
 
 
-@functools.cache
-def _global_var(name: str) -> tvm.ir.GlobalVar:
-    return tvm.ir.GlobalVar(name)
+_global_vars: dict[str, tvm.ir.GlobalVar] = {}
 
 
 class Subroutine(_Function):
@@ -62,7 +59,7 @@ class Subroutine(_Function):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.name = _global_var(name)
+        self.name = _global_vars.setdefault(name, tvm.ir.GlobalVar(name))
 
     def __enter__(self) -> Self:
         super().__enter__()

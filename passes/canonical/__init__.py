@@ -13,8 +13,8 @@ from relaxkit.passes.canonical import (
     quantized,
     shapes,
 )
-from relaxkit.passes.graph import Graph
-from relaxkit.passes.rule import apply_rule, graph_pass
+from relaxkit.passes.core.graph import Graph
+from relaxkit.passes.core.rule import apply_rule, graph_pass
 
 _RULES = [
     *attention.RULES,

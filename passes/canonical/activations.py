@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from tvm import relax
 
-from relaxkit.passes.graph import Graph, Node
+from relaxkit.passes.core.graph import Graph, Node
 from relaxkit.tir_kernels.dims import same_shape
 
 # Coefficients by (power of x, power of f).

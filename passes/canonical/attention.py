@@ -7,8 +7,8 @@ import math
 
 from tvm import relax
 
-from relaxkit.errors import RelaxkitError
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.passes.core.graph import Expr, Graph, Node
 from relaxkit.tir_kernels.dims import Dim, as_expr, is_static, most, same, simplify
 
 op = relax.op

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import relax
 
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.passes.core.graph import Expr, Graph, Node
 from relaxkit.tir_kernels import ordering
 from relaxkit.tir_kernels.dims import as_expr, same, simplify
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from relaxkit import weight_transforms
-from relaxkit.passes import views
-from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core import views
+from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node
 from relaxkit.tir_kernels.dims import is_static
-from relaxkit.weights import derive
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "sqrt", "square", "abs")
 _BITWISE = ("right_shift", "bitwise_and")

@@ -3,7 +3,7 @@
 import numpy as np
 from tvm import relax
 
-from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node, substitute
+from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node, substitute
 from relaxkit.tir_kernels.dims import same_shape
 
 

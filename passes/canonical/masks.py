@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.passes.core.graph import Expr, Graph, Node
 from relaxkit.tir_kernels.dims import as_dim, as_expr
 
 _LOGICAL = {

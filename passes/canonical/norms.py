@@ -6,7 +6,7 @@ Both get a scale of one: the model's own scale and shift stay behind them, as an
 import numpy as np
 from tvm import relax
 
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.passes.core.graph import Expr, Graph, Node
 from relaxkit.tir_kernels.dims import is_static, same_shape
 
 

@@ -4,9 +4,9 @@ import math
 
 from tvm import relax
 
-from relaxkit import weight_transforms
-from relaxkit.passes.graph import CONVOLUTIONS, Expr, Graph, Node
-from relaxkit.weights import derive
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node
 
 # Sums of this many products of two 9-bit differences fit in an int32.
 _DEEPEST = 2**31 // 255**2

@@ -2,8 +2,8 @@
 
 from tvm import relax
 
-from relaxkit.passes import views
-from relaxkit.passes.graph import Expr, Graph, Node
+from relaxkit.passes.core import views
+from relaxkit.passes.core.graph import Expr, Graph, Node
 from relaxkit.tir_kernels.dims import as_expr, same, same_shape
 
 

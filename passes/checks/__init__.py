@@ -5,9 +5,10 @@ from tvm import relax
 from tvm.target import Target
 
 from relaxkit.passes.checks.insert import Inserter
+from relaxkit.runtime.devices import device_of
 
 
-def InsertChecks() -> tvm.transform.Pass:
+def InsertChecks(target: Target | None = None) -> tvm.transform.Pass:
     """Make a bad index, an integer division by zero and sizes that do not fit raise an error.
 
     TVM's kernels would read outside their tensors or stop the process. Nothing is added where a
@@ -15,8 +16,8 @@ def InsertChecks() -> tvm.transform.Pass:
     """
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        target = Target.current()
-        inserter = Inserter(mod, on_gpu=target is not None and "gpu" in target.keys)
+        chosen = target or Target.current()
+        inserter = Inserter(mod, on_gpu=chosen is not None and not device_of(chosen).is_host)
         for var, function in mod.functions_items():
             if isinstance(function, relax.Function) and "Primitive" not in function.attrs:
                 inserter.builder_.update_func(var, inserter.safe(inserter.visit_expr(function)))

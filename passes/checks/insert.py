@@ -7,8 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, sym, tirx
 
-from relaxkit import weights
-from relaxkit.errors import RelaxkitError
+from relaxkit.base import weights
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.checks import kernels, shapes, values
 from relaxkit.passes.checks.shapes import Need, show
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr

@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from relaxkit import weights
+from relaxkit.base import weights
 from relaxkit.passes.checks.shapes import shape_of
 from relaxkit.tir_kernels.dims import Dim, as_expr
 

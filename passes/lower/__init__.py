@@ -1,22 +1,19 @@
 """Sub-functions become calls of hand-written kernels, or go back into the graph for TVM to compile."""
 
-import importlib
-import pkgutil
+import functools
 from typing import Any
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit import _moved
+from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit.passes.core.record import Decision, record
+from relaxkit.passes.core.rule import FUSION, graph_pass
+from relaxkit.passes.lower.common.matches import READERS
 from relaxkit.passes.lower.registry import LOWERINGS
 from relaxkit.passes.lower.site import Built, Site
-from relaxkit.passes.record import Decision, record
-from relaxkit.passes.rule import FUSION, graph_pass
-
-# Each module here registers its lowerings when it is imported.
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
 
 
 def LowerToKernels(target: Target, precision: str = "float32") -> tvm.transform.Pass:
@@ -66,6 +63,7 @@ class _Lowerer:
         reason = f"there is no {kind} kernel for {self.target.kind.name}"
         for lowering in LOWERINGS.get((kind, self.target.kind.name), []):
             site = Site(body, node, name or kind, attrs, self.target, self.precision, graph, self.built)
+            site.reader = READERS.get(kind)
             try:
                 require(not any(map(_is_empty, (*body, *node.args))), "a tensor is empty")
                 graph.replace(node, lowering(site))
@@ -112,3 +110,6 @@ def _without_unused_fusions(mod: tvm.IRModule) -> tvm.IRModule:
         if FUSION in func.attrs and name not in used:
             del mod[name]
     return mod
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -3,13 +3,59 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from relaxkit import extensions
-from relaxkit.passes.graph import Expr, operator_name
+from relaxkit.base import extensions
+from relaxkit.passes.core.graph import CONVOLUTIONS, POOLS, Expr, operator_name
+from relaxkit.passes.lower.cpu import (
+    attention,
+    conv,
+    elementwise,
+    embedding,
+    kv_cache,
+    linear,
+    quantized,
+    rows,
+    transpose,
+)
+from relaxkit.passes.lower.cuda import others, products
 from relaxkit.passes.lower.site import Site
 
 Lowering = Callable[[Site], Expr]
 
+# For each kind of target, in the order they are tried: a lowering, and the fusions and operators it serves.
+_OWN: dict[str, list[tuple[Lowering, list[str]]]] = {
+    "llvm": [
+        (linear.lower_linear, ["linear", "gated", "matmul"]),
+        (linear.lower_linear_4bit, ["linear_4bit"]),
+        (quantized.lower_quantized, ["quantized"]),
+        (quantized.lower_dynamic_quantize, ["dynamic_quantize"]),
+        (conv.lower_conv, ["conv", *CONVOLUTIONS]),
+        (conv.lower_pool, [*POOLS]),
+        (attention.lower_attention, ["attention"]),
+        (attention.lower_rope, ["rope"]),
+        (rows.lower_norm, ["norm"]),
+        (rows.lower_softmax, ["softmax"]),
+        (kv_cache.lower_append, ["append"]),
+        (embedding.lower_tied_embedding, ["take"]),
+        (transpose.lower_transpose, ["permute_dims"]),
+        (elementwise.lower_elementwise, ["add", "ewise_fma"]),
+    ],
+    "cuda": [
+        (products.lower_linear, ["linear", "gated", "matmul"]),
+        (products.lower_conv, ["conv", *CONVOLUTIONS]),
+        (others.lower_attention, ["attention"]),
+        (others.lower_rope, ["rope"]),
+        (others.lower_norm, ["norm"]),
+        (others.lower_softmax, ["softmax"]),
+        (others.lower_scan, ["cumsum", "cumprod"]),
+        (others.lower_elementwise, ["add", "ewise_fma"]),
+    ],
+}
+
 LOWERINGS: defaultdict[tuple[str, str], list[Lowering]] = defaultdict(list)
+for _target, _lowerings in _OWN.items():
+    for _lowering, _kinds in _lowerings:
+        for _kind in _kinds:
+            LOWERINGS[_kind, _target].append(_lowering)
 
 
 def register_kernel(*kinds: str, target: str = "llvm") -> Callable[[Lowering], Lowering]:

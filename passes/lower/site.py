@@ -1,6 +1,7 @@
 """What a lowering sees of the sub-function that it turns into kernel calls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import tvm_ffi
 from tvm import relax, s_tir
 from tvm.target import Target
 
-from relaxkit.passes.epilogue import FormulaReader
-from relaxkit.passes.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit.passes.core.epilogue import FormulaReader
+from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
 from relaxkit.tir_kernels.dims import as_expr
 
 Factory = Callable[..., tvm.IRModule | tvm.tirx.PrimFunc]
@@ -34,6 +35,12 @@ class Site:
     graph: Graph
     built: Built
     kernels: list[str] = dataclasses.field(default_factory=list)
+    reader: Callable[["Site"], Any] | None = None
+
+    @functools.cached_property
+    def match(self) -> Any:
+        """What one of relaxkit's fusions matched: see `lower/common/matches.py`."""
+        return self.reader and self.reader(self)
 
     @property
     def result(self) -> Node:

@@ -3,25 +3,22 @@
 import argparse
 import contextlib
 import json
-import logging
-import sys
-import threading
-import time
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.progress import on_terminal
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from relaxkit.runtime import Model
-    from relaxkit.runtime.signature import TensorSpec
+    from relaxkit.api.model import Model
+    from relaxkit.base.signature import TensorSpec
 
-_REDRAW_SECONDS = 0.25
+_QUIET_SECONDS = 0.25
 
 
 def printable(text: object) -> str:
@@ -56,8 +53,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def open_model(args: argparse.Namespace) -> "Model":
     """Compile or load the model that `add_model_arguments` describes."""
     with progress(f"opening {Path(args.model).name!r}"):
-        from relaxkit.runtime.archive import is_archive
-        from relaxkit.runtime.model import compile_or_load
+        from relaxkit.api.model import compile_or_load
+        from relaxkit.storage.archive import is_archive
 
         if is_archive(args.model) and (args.target or args.disable or args.precision != "float32"):
             raise RelaxkitError(
@@ -85,7 +82,7 @@ def sample_inputs(specs: Sequence["TensorSpec"], dims: Mapping[str, int]) -> dic
     """Seeded normal floats, and ones for other types: a valid token, mask and divisor. Sizes default to 1."""
     import numpy as np
 
-    from relaxkit.runtime.signature import numpy_dtype
+    from relaxkit.base.signature import numpy_dtype
 
     shapes = {}
     for spec in specs:
@@ -155,44 +152,6 @@ def refuse_to_overwrite(output: str | Path, *sources: str) -> None:
                 raise RelaxkitError(f"cannot write {output}: it is the model being read")
 
 
-class _Progress(logging.Handler):
-    """One line that shows relaxkit's latest log message and the time so far."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__()
-        self._text, self._stage = text, ""
-        self.done = threading.Event()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            sys.stderr.write(f"\r\033[K{record.getMessage()}\n")
-        else:
-            self._stage = f": {record.getMessage()}"
-
-    def draw(self) -> None:
-        start = time.monotonic()
-        while not self.done.wait(_REDRAW_SECONDS):
-            sys.stderr.write(f"\r\033[K{(self._text + self._stage)[:70]} ({time.monotonic() - start:.0f} s)")
-            sys.stderr.flush()
-        sys.stderr.write("\r\033[K")
-        sys.stderr.flush()
-
-
-@contextlib.contextmanager
-def progress(text: str) -> Iterator[None]:
+def progress(text: str) -> contextlib.AbstractContextManager[None]:
     """On a terminal, show that the block is at work."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    line, log = _Progress(text), logging.getLogger("relaxkit")
-    drawer, level = threading.Thread(target=line.draw, daemon=True), log.level
-    log.addHandler(line)
-    log.setLevel(logging.INFO)
-    drawer.start()
-    try:
-        yield
-    finally:
-        line.done.set()
-        drawer.join()
-        log.removeHandler(line)
-        log.setLevel(level)
+    return on_terminal(text, _QUIET_SECONDS)

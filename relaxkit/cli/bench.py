@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common, _timing
-from relaxkit.errors import RelaxkitError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +52,7 @@ def _print(report: Mapping[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from relaxkit.runtime.archive import is_archive
+    from relaxkit.storage.archive import is_archive
 
     if args.compare and (is_archive(args.model) or args.model.endswith(".pt2")):
         raise RelaxkitError("--compare needs the ONNX file: ONNX Runtime cannot read a .rkx or .pt2")

@@ -4,8 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli._common import add_model_arguments, open_model, printable, progress, refuse_to_overwrite
-from relaxkit.errors import RelaxkitError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common, _timing
-from relaxkit.errors import RelaxkitError
 
 _LAYERS, _WIDTH, _HEADS, _HIDDEN, _LENGTH = 2, 256, 4, 1024, 64
 _TOLERANCE = 1e-4

@@ -6,8 +6,8 @@ Budgets are formulas in the symbolic dimensions, or numbers for those that --dim
 import argparse
 from pathlib import Path
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
-from relaxkit.errors import RelaxkitError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

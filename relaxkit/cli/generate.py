@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
-from relaxkit.errors import RelaxkitError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

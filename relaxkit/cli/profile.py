@@ -7,9 +7,9 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
 from relaxkit.cli._timing import seconds
-from relaxkit.errors import RelaxkitError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
-from relaxkit.errors import RelaxkitError
 
 _VALUES_SHOWN = 12
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _write(path: Path, outputs: dict[str, Any]) -> None:
     import numpy as np
 
-    from relaxkit.runtime.archive import replacing
+    from relaxkit.storage.archive import replacing
 
     # The format has no name for bfloat16 and its kin, all of which float32 holds exactly.
     arrays = {name: a if a.dtype.isbuiltin == 1 else a.astype(np.float32) for name, a in outputs.items()}

@@ -13,11 +13,12 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir.instrument import pass_instrument
 
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.pipeline import STAGES
 from relaxkit.debug.text import write_text
-from relaxkit.errors import RelaxkitError
 
 # These only run other passes.
-CONTAINERS = ("relaxkit", "sequential")
+CONTAINERS = ("relaxkit", "sequential", *STAGES)
 # TVM numbers constants as it prints them, so that one change would show on every later line.
 _CONSTANT_NUMBER = re.compile(r'metadata\["[\w.]+"\]\[\d+\]')
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 
 _MASK = 1e30  # Larger values stand for infinity.
 

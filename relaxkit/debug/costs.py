@@ -13,7 +13,7 @@ from tvm import relax, s_tir, tirx
 
 from relaxkit.debug import ir
 from relaxkit.debug.formulas import total
-from relaxkit.passes.graph import Expr, substitute
+from relaxkit.passes.core.graph import Expr, substitute
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, product
 
 # These return their argument's memory.

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from relaxkit.debug import costs, ir
 from relaxkit.debug.stages import Stages
+from relaxkit.passes.core.record import Decision
 from relaxkit.passes.lower.registry import LOWERINGS
-from relaxkit.passes.record import Decision
 
 # These get a kernel only in special cases, so going without one is no near miss.
 _SELDOM_SERVED = {"add", "ewise_fma", "permute_dims"}

@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 import tvm
 
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.options import Options
+from relaxkit.compiler.pipeline import get_pipeline
 from relaxkit.debug import costs, ir
 from relaxkit.debug.budgets import Budget, budgets
 from relaxkit.debug.decisions import QUOTED, Fusion, Log, NearMiss
@@ -18,12 +21,8 @@ from relaxkit.debug.page import page
 from relaxkit.debug.sources import Imported, import_source, origin_of
 from relaxkit.debug.stages import Stages
 from relaxkit.debug.text import printable, quantity, table, write_text
-from relaxkit.errors import RelaxkitError
-from relaxkit.passes.record import recording
-from relaxkit.pipeline import get_pipeline
-from relaxkit.runtime import compiling
-from relaxkit.runtime.options import Options
-from relaxkit.target import resolve_target
+from relaxkit.passes.core.record import recording
+from relaxkit.runtime.devices import device_of, resolve_target
 
 _Item = TypeVar("_Item")
 _WIDTH = 110
@@ -172,16 +171,15 @@ def explain(
     pipeline = get_pipeline(
         target, precision=options.precision, disable=options.disable, extra_passes=options.extra_passes
     )
-    with compiling.lock:
-        with tvm.transform.PassContext():  # The caller's instruments are for the pipeline.
-            imported = import_source(origin, dims or {})
-        try:
-            with recording() as decisions, stages.context():
-                pipeline(imported.module.clone())
-        except (RelaxkitError, OSError):
-            raise
-        except Exception as error:
-            raise RelaxkitError(f"the model could not be compiled: {str(error).strip()}") from error
+    with tvm.transform.PassContext():  # The caller's instruments are for the pipeline.
+        imported = import_source(origin, dims or {})
+    try:
+        with recording() as decisions, stages.context():
+            pipeline(imported.module.clone())
+    except (RelaxkitError, OSError):
+        raise
+    except Exception as error:
+        raise RelaxkitError(f"the model could not be compiled: {str(error).strip()}") from error
     log, module = Log(decisions, stages, imported.node_names), imported.module
     return Explanation(
         tuple(log.fusions()),
@@ -190,5 +188,5 @@ def explain(
         tuple(budgets(stages.final, imported.dims, stages.operations)),
         imported,
         stages,
-        "cpu" if target.kind.name == "llvm" else str(target.kind.name),
+        device_of(target).name,
     )

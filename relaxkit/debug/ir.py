@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from relaxkit.debug import formulas
-from relaxkit.passes.rule import FUSION
+from relaxkit.passes.core.rule import FUSION
 from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, product
 
 Expr = Any

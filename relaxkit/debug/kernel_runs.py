@@ -1,6 +1,7 @@
 """Run one kernel on NumPy arrays."""
 
 import contextlib
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,15 +11,17 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
+from relaxkit.base import tensors
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import numpy_dtype
 from relaxkit.debug import formulas, ir
 from relaxkit.debug.kernel_rules import is_buffer
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import compiling, tensors, threads
-from relaxkit.runtime.signature import numpy_dtype
+from relaxkit.runtime import threads
 from relaxkit.tir_kernels.cpu.loop_rewrites import serial_twin
 
 BUILD_ERRORS = (RuntimeError, ValueError, TypeError)
 _OUT_OF_BOUNDS = "relaxkit.debug.out_of_bounds"
+_reporting = threading.Lock()  # That function is global.
 # Odd and unequal, so that loop tails run and two dimensions cannot be mistaken for each other.
 _DEFAULT_SIZES = (37, 19, 23, 11, 7, 5, 3)
 
@@ -108,7 +111,7 @@ def first_overrun(
         found[:] = found or [f"{access} is indexed with {index}, but its size is {size}"]
         return 0
 
-    with compiling.lock, contextlib.suppress(*BUILD_ERRORS):  # The plain run reports those.
+    with _reporting, contextlib.suppress(*BUILD_ERRORS):  # The plain run reports those.
         tvm.register_global_func(_OUT_OF_BOUNDS, report, override=True)
         guarded = mod.clone()
         guarded[name] = _with_bounds_checks(mod[name])

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from relaxkit.api.model import Model
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.options import Options
 from relaxkit.debug import formulas, ir
 from relaxkit.debug.sources import Inputs, compile_and_run, origin_of
 from relaxkit.debug.text import table, write_text
 from relaxkit.debug.timeline import CallSite, Event, Timeline
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime.model import Model
-from relaxkit.runtime.options import Options
 from relaxkit.runtime.threads import check_threads, default_threads
 
 _WARM_UP_SHARE = 0.2

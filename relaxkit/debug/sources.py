@@ -10,14 +10,16 @@ import numpy as np
 import tvm
 
 from relaxkit import frontend
+from relaxkit.api import programs
+from relaxkit.api.model import Model
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler import calling
+from relaxkit.compiler.options import Options
+from relaxkit.compiler.sources import onnx_source, relax_source
+from relaxkit.compiler.sources.origins import Origin
 from relaxkit.debug import ir
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import compiling, lowering, onnx_source, relax_source
-from relaxkit.runtime.archive import Archive, is_archive
-from relaxkit.runtime.model import Model
-from relaxkit.runtime.options import Options
-from relaxkit.runtime.source import Origin
 from relaxkit.runtime.threads import default_threads
+from relaxkit.storage.archive import Archive, is_archive
 
 Inputs = Mapping[str, Any] | Callable[[Model], Mapping[str, Any]]
 
@@ -31,12 +33,12 @@ def origin_of(source: Any, options: Options) -> tuple[Origin, Options]:
     elif isinstance(source, str | os.PathLike) and is_archive(source):
         archive = Archive.open(source)
         archive.verify()
-        own = Options.from_json(archive.manifest["options"])
+        own = Options.from_json(archive.manifest.options)
     else:
         return Origin.of(source), options
     if options != _DEFAULTS:
         raise RelaxkitError("the model is already compiled: it keeps its target, precision and passes")
-    compiling.require_same_passes(archive, own, "for this report")
+    programs.require_same_passes(archive, own, "for this report")
     return Origin.stored_in(archive), own
 
 
@@ -45,7 +47,7 @@ def compile_and_run(
 ) -> tuple[Callable[[], Any], list[np.ndarray]]:
     """A function that runs the model again, and its outputs. Some models are compiled only by a run."""
     model = Model(
-        compiling.obtain(origin, options, threads or default_threads(), False), options, threads, False
+        programs.obtain(origin, options, threads or default_threads(), False), options, threads, False
     )
     given = inputs(model) if callable(inputs) else inputs
     return lambda: model.run(given), model.run(given)
@@ -68,7 +70,7 @@ def import_source(origin: Origin, dims: Mapping[str, int]) -> Imported:
     source = origin.read()
     if source.kind == "relax":
         module, node_names = relax_source.put_together(source), dict[str, str]()
-        inputs: Sequence[Any] = lowering.signature_of(module)[0]
+        inputs: Sequence[Any] = calling.signature_of(module)[0]
     else:
         model = onnx_source.put_together(source)
         inputs = [info for info in model.inputs if not info.has_default]

@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.debug.graph import Box, Port, Region
 from relaxkit.debug.text import printable
-from relaxkit.errors import RelaxkitError
 
 # The fill of each kind of box, and what the legend calls it.
 KINDS = {

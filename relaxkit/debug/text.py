@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 
 
 def printable(text: object) -> str:

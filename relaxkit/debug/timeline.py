@@ -14,9 +14,10 @@ import tvm
 from tvm import relax, tirx
 from tvm.script import tirx as T
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.debug import costs, ir
 from relaxkit.debug.stages import Stages
-from relaxkit.errors import RelaxkitError
+from relaxkit.runtime.devices import device_of
 from relaxkit.tir_kernels.dims import Dim
 
 _MARK, _WAIT = "relaxkit_mark", "relaxkit.debug.wait_for_gpu"
@@ -132,7 +133,7 @@ class Timeline:
             return [binding]
         self._sites.append(site := self._describe(binding))
         number = len(self._sites) - 1
-        wait = [_packed(_WAIT)] if "gpu" in tvm.target.Target.current().keys else []
+        wait = [] if device_of(tvm.target.Target.current()).is_host else [_packed(_WAIT)]
         sizes = [_packed(_MARK, _DIMENSION, var) for var in site.variables]
         return [*sizes, _packed(_MARK, _START, number), binding, *wait, _packed(_MARK, _STOP, number)]
 

@@ -5,7 +5,6 @@ optimization left out, and only what the VM cannot do without applied.
 """
 
 import dataclasses
-import logging
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -14,20 +13,19 @@ import numpy as np
 import tvm
 from tvm.ir.instrument import pass_instrument
 
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler import progress
+from relaxkit.compiler.options import Options
 from relaxkit.debug.changes import Steps, changed_functions
 from relaxkit.debug.comparing import Difference, check_tolerance, compare
 from relaxkit.debug.sources import Inputs, compile_and_run, origin_of
 from relaxkit.debug.stages import context_with
 from relaxkit.debug.text import printable, table
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime.options import Options
 
 # Every pass up to LowerToKernels is an optimization, but for these; after it, only these are.
-_NEEDED_EARLY = ("NormalizeControlFlow", "InsertChecks")
+_NEEDED_EARLY = ("WarnIfLegalized", "NormalizeControlFlow", "InsertChecks")
 _LAST_EARLY = "LowerToKernels"
 _OPTIONAL_LATE = ("FuseOps", "FuseTIR", "ScheduleForCPU")
-
-_log = logging.getLogger("relaxkit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +118,7 @@ def verify(
     at_the_end = difference(whole := _Gate(math.inf))
     errors = []
     for count, name in whole.active.items():
-        _log.info("verifying %s", name)
+        progress.show(f"after {name}")
         found = at_the_end if count == max(whole.active) else difference(_Gate(count))
         errors.append((name, found.error))
         if found.error > tolerance:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from relaxkit.frontend.errors import BROADCAST_HINT, NeedsSpecializing
-from relaxkit.frontend.model import OnnxModel, Source, TensorInfo, read_model
+from relaxkit.frontend.model import OnnxInput, OnnxModel, TensorInfo, read_model
 
 if TYPE_CHECKING:
     import tvm
@@ -13,7 +13,7 @@ __all__ = ["BROADCAST_HINT", "NeedsSpecializing", "OnnxModel", "TensorInfo", "fr
 
 
 def from_onnx(
-    source: Source,
+    source: OnnxInput,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     values: Mapping[str, Any] | None = None,

@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx, topi
 
-from relaxkit import tvm_private
+from relaxkit.base import tvm_private
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
 from relaxkit.frontend.symbols import Condition, Dim, Symbols

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 
 # Ends the message of a run-time check which a dimension of 1 may fail although ONNX would broadcast it.
 BROADCAST_HINT = "(to broadcast a dimension of 1 here, fix the inputs' shapes)"

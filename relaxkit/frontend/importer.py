@@ -10,7 +10,7 @@ import onnx
 import tvm
 from tvm import relax
 
-from relaxkit import weights
+from relaxkit.base import weights
 from relaxkit.frontend import graphs, node_types, tensors, validate
 from relaxkit.frontend.builder import (
     FOLD_LIMIT,

@@ -1,5 +1,6 @@
 """An ONNX model that has been read, with its signature."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from relaxkit.errors import RelaxkitError
+from relaxkit import _moved
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import graphs, tensors
 from relaxkit.frontend.errors import Invalid, Unsupported, expect
 
 if TYPE_CHECKING:
     import tvm
 
-Source = str | os.PathLike[str] | bytes | onnx.ModelProto
+OnnxInput = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 # What exporters write for a dimension that has no name; two of these need not be equal.
 _NO_NAME = ("", "?", "-1", "None")
@@ -77,7 +79,7 @@ class OnnxModel:
         )
 
 
-def read_model(source: Source) -> OnnxModel:
+def read_model(source: OnnxInput) -> OnnxModel:
     """Read a file, its bytes or a ModelProto. External data is read only when the model is imported."""
     if isinstance(source, onnx.ModelProto):
         return OnnxModel(source)
@@ -110,3 +112,6 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return None if dim.dim_param in _NO_NAME else str(dim.dim_param)
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, check_size, constant, current, shape_expr, storage_type

@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.api.model import Model
+from relaxkit.base import tensors
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import numpy_dtype
+from relaxkit.compiler.options import Variant
 from relaxkit.generation.interface import Interface
-from relaxkit.runtime import Model, tensors
-from relaxkit.runtime.options import Variant
+from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.program import Program
-from relaxkit.runtime.signature import numpy_dtype
 
 _log = logging.getLogger("relaxkit")
 # Every part of a cache is aligned if its capacity is a multiple of this.
@@ -151,9 +153,9 @@ def _open_in_place(model: Model, interface: Interface) -> InPlaceDecoder:
 
 def _in_place_program(model: Model, interface: Interface) -> Program:
     def prepare(module: Any) -> Any:
-        from relaxkit.passes.graph import Refusal
-        from relaxkit.passes.kv_cache import cache_in_place
-        from relaxkit.runtime.building import NOTES
+        from relaxkit.compiler.driver import NOTES
+        from relaxkit.passes.core.graph import Refusal
+        from relaxkit.passes.rewrite.kv_cache import cache_in_place
 
         roles = [role for role in interface.roles if role not in ("has_past", "one")]
         try:
@@ -167,7 +169,7 @@ def _in_place_program(model: Model, interface: Interface) -> Program:
         }
         return cached.module.with_attr(NOTES, json.dumps(notes))
 
-    if (model._compiled.archive.manifest["program"] or {}).get("device", "cpu") != "cpu":
+    if (code := model._compiled.archive.manifest.program) and not DEVICES[code.device].is_host:
         raise RelaxkitError("it is only kept in place on a CPU")
     step = interface.feed([0], past=1)
     values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime.signature import TensorSpec, numpy_dtype
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import TensorSpec, numpy_dtype
 
 _ROLES = {
     "input_ids": "tokens",

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.api.model import Model
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.generation.decoders import Decoder, open_decoder
 from relaxkit.generation.sampling import Sampler, whole_number
-from relaxkit.runtime import Model
 
 
 def generate(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 # For a tokenizer that comes with no settings.

@@ -1,6 +1,8 @@
-"""Compile, save, load and run models. Only compiling imports TVM's compiler and onnx."""
+"""Loads compiled programs and runs them. It needs neither TVM's compiler nor onnx."""
 
-from relaxkit.runtime.model import Model, compile, load
-from relaxkit.runtime.session import InferenceSession
+import functools
+
+from relaxkit import _moved
 
 __all__ = ["InferenceSession", "Model", "compile", "load"]
+__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import tensors
-from relaxkit.runtime.signature import TensorSpec, check_names, check_shape, numpy_dtype
+from relaxkit.base import tensors
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import TensorSpec, check_names, check_shape, numpy_dtype
 
 _COPIED_BELOW = 64 << 10  # Copying this many bytes is cheaper than finding out whether it is needed.
 _KINDS_THAT_FIT = {"b": "b", "i": "biu", "u": "biu"}

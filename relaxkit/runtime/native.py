@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import importlib.util
 import itertools
 import mmap
 import os
@@ -16,14 +15,10 @@ from typing import Any
 
 import tvm_ffi
 
-from relaxkit.errors import RelaxkitError
-from relaxkit.tvm_import import import_tvm
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.tvm_import import import_tvm, load_runtime
 
-# `import tvm` takes longer than loading a model, and the VM needs only this one library.
-if "tvm" not in sys.modules:
-    _spec = importlib.util.find_spec("tvm")
-    _folders = [Path(folder, "lib") for folder in (_spec and _spec.submodule_search_locations) or ()]
-    tvm_ffi.libinfo.load_lib_ctypes("tvm", "tvm_runtime", "RTLD_GLOBAL", extra_lib_paths=_folders)
+load_runtime()
 
 _serial = itertools.count(1)
 _COMPILER_MAPPING = re.compile(

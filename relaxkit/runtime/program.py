@@ -1,6 +1,5 @@
 """Compiled code and its weights, loaded and ready to call from any thread."""
 
-import contextlib
 import re
 import threading
 import weakref
@@ -10,12 +9,15 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from relaxkit import cpu
-from relaxkit.errors import RelaxkitError
-from relaxkit.runtime import cuda, native, recipes, tensors, threads
-from relaxkit.runtime.archive import Archive
+from relaxkit.base import cpu, tensors
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import format_shape, numpy_dtype
+from relaxkit.runtime import native, threads
+from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.inputs import Binder
-from relaxkit.runtime.signature import format_shape, numpy_dtype, specs_from_json
+from relaxkit.storage import recipes
+from relaxkit.storage.archive import Archive
+from relaxkit.storage.manifest import Code
 
 # A Relax function that returns nothing. A VM holds its last result, and so a call's memory, until then.
 FORGET = "relaxkit_forget"
@@ -25,19 +27,34 @@ _SHAPES_POOLED = 8  # TVM's pool keeps a set of blocks for every shape it has se
 _clear_stock_pools = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
 
 
-def obstacle(description: Mapping[str, Any]) -> str | None:
+def obstacle(code: Code) -> str | None:
     """Why this machine's CPU cannot run a program, if it cannot."""
-    if description["architecture"] != cpu.architecture():
-        return f"it was compiled for {description['architecture']}, and this CPU is {cpu.architecture()}"
-    if missing := cpu.missing_features(description["features"]):
+    if code.architecture != cpu.architecture():
+        return f"it was compiled for {code.architecture}, and this CPU is {cpu.architecture()}"
+    if missing := cpu.missing_features(code.features):
         return f"it was compiled for a CPU with {', '.join(missing)}, which this one lacks"
     return None
 
 
-def _call_directly(_threads: int, _cores: int, forget: Any, function: Any, *arguments: Any) -> Any:
-    result = function(*arguments)
-    forget()
-    return result
+def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str, Any]) -> dict[str, Any]:
+    """The program's weights as flat tensors by name; those in `loaded` are shared, not read again."""
+    sizes = {weight["name"]: weight["bytes"] for weight in code.weights}
+    weights = {name: loaded[name] for name in sizes if name in loaded}
+    spans = {name: size + -size % tensors.ALIGNMENT for name, size in sizes.items() if name not in loaded}
+    in_place = DEVICES[code.device].is_host
+    # One block in order of use, so that a run walks through it. For a GPU it is only a stop on the way.
+    block = tensors.aligned_bytes(sum(spans.values()) if in_place else max(spans.values(), default=0))
+    start = 0
+    for name, span in spans.items():
+        buffer = block[start : start + sizes[name]]
+        recipes.fill(archive, code.recipes, name, buffer)
+        weights[name] = (
+            tensors.borrow(buffer) if in_place else tensors.copy_to(device, tensors.borrow(buffer))
+        )
+        start += span * in_place
+    if any(recipes.section(name) not in archive for name in spans):
+        native.release_freed_memory()  # The recipes' ingredients.
+    return weights
 
 
 def _flatten(value: Any) -> Iterator[Any]:
@@ -69,37 +86,33 @@ class Program:
         self, archive: Archive, thread_count: int, jit: Any = None, siblings: Iterable["Program"] = ()
     ) -> None:
         """`jit` is the executable where it could not be linked. `siblings` lend the weights they have."""
-        description = archive.manifest["program"]
-        if reason := obstacle(description):
+        code = archive.manifest.program
+        assert code is not None
+        if reason := obstacle(code):
             raise RelaxkitError(f"this model cannot run here: {reason}")
-        self.inputs = specs_from_json(description["inputs"])
-        self.outputs = specs_from_json(description["outputs"])
-        self.notes = description["notes"]
-        self.device = cuda.device() if description["device"] == "cuda" else tensors.CPU
+        self.inputs, self.outputs, self.notes = code.inputs, code.outputs, code.notes
+        kind = DEVICES[code.device]
+        self.device = kind.open()
 
         loaded = {name: tensor for sibling in siblings for name, tensor in sibling.weights.items()}
-        self.weights: dict[str, Any] = recipes.load_weights(archive, self.device, loaded)
+        self.weights: dict[str, Any] = load_weights(archive, code, self.device, loaded)
         self._weight_tuple = tvm_ffi.Array(
-            [
-                tensors.reinterpret(self.weights[w["name"]], w["shape"], w["dtype"])
-                for w in description["weights"]
-            ]
+            [tensors.reinterpret(self.weights[w["name"]], w["shape"], w["dtype"]) for w in code.weights]
         )
 
         support = native.Support.get(archive.read("support")) if "support" in archive else None
-        on_cpu = self.device == tensors.CPU
-        if jit is not None and not on_cpu:
-            raise RelaxkitError(f"this model cannot run on a GPU: {description['link_error']}")
-        with contextlib.nullcontext() if on_cpu else cuda.compiling_on_load():
+        if jit is not None and not kind.is_host:
+            raise RelaxkitError(f"this model cannot run on a GPU: {code.link_error}")
+        with kind.loading():
             self._executable = (
                 jit if jit is not None else native.load_executable(archive.read("code"), support)
             )
-        self._call = support.run if support else threads.run_on_stock_pool if on_cpu else _call_directly
+        self._call = support.run if support else kind.call
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()
         # An output that the run allocated for it alone is handed over as it is.
-        self._fresh = description["fresh"]
-        self._all_plain = on_cpu and all(self._fresh)
+        self._fresh = code.fresh
+        self._all_plain = kind.is_host and all(self._fresh)
         self._all_plain &= all(spec.dtype and numpy_dtype(spec.dtype).isbuiltin == 1 for spec in self.outputs)
         self._idle = [self._new_caller()]
         weakref.finalize(self, support.trim if support else _clear_stock_pools).atexit = False

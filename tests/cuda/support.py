@@ -5,8 +5,7 @@ import contextlib
 import numpy as np
 import tvm
 
-from relaxkit.runtime import cuda
-from relaxkit.target import resolve_target
+from relaxkit.runtime.devices import cuda, resolve_target
 
 
 def random(*shape):

@@ -8,7 +8,7 @@ import tvm
 
 import relaxkit
 from relaxkit import RelaxkitError
-from relaxkit.runtime import cuda
+from relaxkit.runtime.devices import cuda
 from tests.runtime.models import (
     TABLE,
     VOCABULARY,

@@ -125,8 +125,6 @@ def main():
         parser.error(f"no test matches {sorted(unknown)}")
 
     # Imported once here, not in every child. Nothing is run, because a forked child cannot use our threads.
-    import relaxkit.frontend.importer
-    import relaxkit.pipeline  # noqa: F401
 
     # The expanded tests repeat what the others cover, and are slow, so they come last.
     selected = sorted(

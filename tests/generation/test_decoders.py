@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import relaxkit
+from relaxkit.base import tensors
 from relaxkit.generation import generate
 from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
-from relaxkit.runtime import tensors
 from tests.generation import decoders
 from tests.generation.decoders import Reference
 

@@ -3,9 +3,9 @@ import tvm
 from onnx import helper
 
 import relaxkit
-from relaxkit.passes.graph import Refusal
-from relaxkit.passes.kv_cache import cache_in_place
-from relaxkit.passes.record import recording
+from relaxkit.passes.core.graph import Refusal
+from relaxkit.passes.core.record import recording
+from relaxkit.passes.rewrite.kv_cache import cache_in_place
 from tests.generation import decoders
 
 

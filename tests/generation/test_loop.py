@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from relaxkit import RelaxkitError, generate
+from relaxkit.base.signature import TensorSpec
 from relaxkit.generation.decoders import InPlaceDecoder
 from relaxkit.generation.interface import Interface
-from relaxkit.runtime.signature import TensorSpec
 
 PROMPT = [3, 41, 7]
 

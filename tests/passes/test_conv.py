@@ -108,7 +108,9 @@ def test_a_kernel_never_takes_a_channel_first_image():
 
 
 def test_a_layout_mix_up_stops_the_compile(monkeypatch):
-    monkeypatch.setattr("relaxkit.passes.channels_last._Converter._axis", lambda self, node, axis: axis)
+    monkeypatch.setattr(
+        "relaxkit.passes.rewrite.channels_last._Converter._axis", lambda self, node, axis: axis
+    )
 
     def body(emit, x):
         conv = emit(relax.op.nn.conv2d(x, relax.const(rand(4, 4, 1, 1))))

@@ -105,6 +105,11 @@ def _passes(*arguments):
     return True
 
 
+def _differ_only_together(info, samples, dynamic):
+    together = _passes(info, samples, "aot_eager", dynamic)
+    return not together and all(_passes(info, [sample], "aot_eager", dynamic) for sample in samples)
+
+
 def _judge(info, samples, dynamic):
     with Watch() as watch:
         try:
@@ -125,7 +130,9 @@ def outcome(case, count=SAMPLES, dynamic=False):
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         samples = _samples(info, getattr(torch, dtype), count)
         result = _judge(info, samples, dynamic) if samples else ("skipped", "")
-        if result[0] == "nothing":  # Where one sample breaks the graph, Dynamo hands over none.
+        # Where one sample breaks the graph, Dynamo hands over none. And tracing changes how many random
+        # numbers some samples draw, which moves those of the next.
+        if result[0] == "nothing" or (result[0] == "wrong" and _differ_only_together(info, samples, dynamic)):
             singly = [_judge(info, [sample], dynamic) for sample in samples]
             result = min(singly, key=lambda found: _WORST_FIRST.index(found[0]))
         if result[0] in ("wrong", "refused"):  # Perhaps in PyTorch's tracing, which every backend depends on.
@@ -166,7 +173,7 @@ def main():
         parser.error(f"no case matches {sorted(unknown)}")
     selected = [c for c in cases(options.types) if wanted & {c.split(":")[0], results.get(c, ["new"])[0]}]
 
-    import relaxkit.torch_backend  # noqa: F401  (once here, not in every child)
+    import relaxkit.integrations.torch.backend  # noqa: F401  (once here, not in every child)
 
     torch.set_num_threads(1)
     judge = functools.partial(outcome, count=options.samples, dynamic=options.dynamic)

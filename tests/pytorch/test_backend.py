@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import relaxkit
-from relaxkit.passes.record import recording
+from relaxkit.passes.core.record import recording
 from tests.pytorch.support import Watch, assert_same, check, mlp
 
 

@@ -12,16 +12,18 @@ from onnx.helper import make_node
 from tvm import relax
 
 import relaxkit
-from relaxkit import extensions
-from relaxkit.runtime import building, cache, native
+from relaxkit.base import extensions
+from relaxkit.compiler import driver
+from relaxkit.runtime import native
+from relaxkit.storage import cache
 from tests.runtime.models import WEIGHT, assert_right, encoder, in_new_process, make, write
 
 
 @pytest.fixture
 def builds(cache_folder, monkeypatch):
     """Grows by one with every real compilation."""
-    calls, real = [], building.build
-    monkeypatch.setattr(building, "build", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], driver.build
+    monkeypatch.setattr(driver, "build", lambda *arguments: calls.append(1) or real(*arguments))
     monkeypatch.setattr(extensions, "_outside", [])
     return calls
 
@@ -31,6 +33,11 @@ def adder(value, size=2048):
     return make(
         [make_node("Add", ["x", "w"], ["y"])], {"x": specs}, {"y": specs}, {"w": np.full(size, value, "f")}
     )
+
+
+def entries(folder):
+    """Those of whole models, finished or not."""
+    return [path for path in folder.iterdir() if path.suffix in (".entry", ".partial")]
 
 
 def added(model):
@@ -94,7 +101,7 @@ def test_outside_code_never_meets_the_cache(builds, cache_folder):
     extensions.note(adder)
     relaxkit.compile(adder(1))
     relaxkit.compile(adder(2))
-    assert len(builds) == 5 and len(list(cache_folder.iterdir())) == 1
+    assert len(builds) == 5 and len(entries(cache_folder)) == 1
 
 
 def test_it_can_be_switched_off(builds, cache_folder, monkeypatch):
@@ -112,8 +119,8 @@ def test_the_entry_used_longest_ago_goes_first(builds, cache_folder, monkeypatch
     cache_folder.mkdir()
     (cache_folder / "notes.txt").write_text("not ours")
     models = [relaxkit.compile(adder(value, 2**19)) for value in (1, 2, 1, 3, 1)]
-    assert len(builds) == 3 and len(list(cache_folder.iterdir())) == 3
-    assert sum(path.stat().st_size for path in cache_folder.iterdir()) <= 5 * 2**20
+    assert len(builds) == 3 and len(entries(cache_folder)) == 2 and (cache_folder / "notes.txt").exists()
+    assert sum(path.stat().st_size for path in cache_folder.rglob("*.entry")) <= 5 * 2**20
     models[1].save(cache_folder / "evicted.rkx")
     assert added(relaxkit.load(cache_folder / "evicted.rkx")) == 2
 
@@ -123,14 +130,14 @@ def test_the_entry_used_longest_ago_goes_first(builds, cache_folder, monkeypatch
 )
 def test_a_damaged_entry_is_replaced(builds, cache_folder, damage):
     relaxkit.compile(adder(1))
-    (entry,) = cache_folder.iterdir()
+    (entry,) = entries(cache_folder)
     entry.write_bytes(damage(entry.read_bytes()))
     assert [added(relaxkit.compile(adder(1))) for _ in range(2)] == [1, 1] and len(builds) == 2
 
 
 def test_damage_that_only_saving_meets_is_not_kept(builds, cache_folder, tmp_path):
     relaxkit.compile(adder(1))
-    (entry,) = cache_folder.iterdir()
+    (entry,) = entries(cache_folder)
     entry.write_bytes(entry.read_bytes().replace(b"relaxkit.tensor", b"relaxkit.broken"))
     with pytest.raises(relaxkit.RelaxkitError, match="compile the model again"):
         relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
@@ -149,26 +156,27 @@ def test_a_full_disk(builds, cache_folder):
         model = relaxkit.compile(adder(3, 2**19))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert added(model) == 3 and not list(cache_folder.iterdir())
+    assert added(model) == 3 and not entries(cache_folder)
 
 
 def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder, tmp_path):
     script = """
     import os, sys, relaxkit
-    from relaxkit.runtime import archive
+    from relaxkit.storage import archive, cache
     from tests.runtime.models import assert_right
     if sys.argv[2] == "killed":
+        cache.keep_small = lambda *_: None
         archive.write = lambda file, *_: (file.write(archive.MAGIC), file.flush(), os._exit(0))
     assert_right(relaxkit.compile(sys.argv[1]))
     """
     path = write(encoder(), tmp_path / "encoder.onnx")
     in_new_process(script, path, "killed")
-    (partial,) = cache_folder.iterdir()
+    (partial,) = cache_folder.glob("*.partial")
     os.utime(partial, (0, 0))
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: in_new_process(script, path, "whole"), range(2)))
     assert_right(relaxkit.compile(path), weight=WEIGHT)
-    assert not builds and [entry.suffix for entry in cache_folder.iterdir()] == [".entry"]
+    assert not builds and [entry.suffix for entry in entries(cache_folder)] == [".entry"]
 
 
 def test_the_compiler_works_after_its_pages_were_released():

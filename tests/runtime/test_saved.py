@@ -12,17 +12,20 @@ from onnx.helper import make_node
 from tvm import relax
 
 import relaxkit
-from relaxkit import RelaxkitError, cpu
-from relaxkit.runtime import archive, native, onnx_source
+from relaxkit import RelaxkitError
+from relaxkit.base import cpu
+from relaxkit.compiler.sources import onnx_source
+from relaxkit.runtime import native
+from relaxkit.storage import archive
 from tests.runtime.models import TABLE, WEIGHT, assert_right, encoder, feed, in_new_process, make, write
 
 
 def edited(source, destination, change):
     """A copy with another manifest, and right checksums."""
     old = archive.Archive.open(source)
-    change(old.manifest)
+    change(old.fields)
     with open(destination, "w+b") as file:
-        archive.write(file, old.manifest, ((name, old.read(name)) for name in old))
+        archive.write(file, old.fields, ((name, old.read(name)) for name in old))
     return destination
 
 
@@ -39,7 +42,7 @@ def test_weights_are_stored_once_and_survive_recompiling(tmp_path, kind):
     weight = np.random.default_rng(1).standard_normal((256, 4000), "float32") / 16
     source = encoder(weight) if kind == "onnx" else relaxkit.from_onnx(encoder(weight))
     relaxkit.compile(source).save(path := tmp_path / "wide.rkx")
-    assert archive.Archive.open(path).manifest["program"]["recipes"]
+    assert archive.Archive.open(path).fields["program"]["recipes"]
     assert path.stat().st_size < 1.1 * (weight.nbytes + TABLE.nbytes)
     older = edited(path, tmp_path / "older.rkx", lambda manifest: manifest["versions"].update(tvm="0.1"))
     for model in map(relaxkit.load, (path, older)):
@@ -66,9 +69,9 @@ def test_code_that_does_not_suit_is_compiled_again_and_never_loaded(saved, tmp_p
         native, "load_executable", lambda code, support: loaded.append(code) or real(code, support)
     )
     old = archive.Archive.open(saved)
-    change(old.manifest)
+    change(old.fields)
     with open(tmp_path / "other.rkx", "w+b") as file:
-        archive.write(file, old.manifest, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
+        archive.write(file, old.fields, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
     assert_right(relaxkit.load(tmp_path / "other.rkx"))
     assert len(loaded) == 1 and loaded != [b"foreign"]
 
@@ -76,7 +79,7 @@ def test_code_that_does_not_suit_is_compiled_again_and_never_loaded(saved, tmp_p
 def test_code_that_the_system_refuses_is_compiled_again(saved, tmp_path):
     old = archive.Archive.open(saved)
     with open(tmp_path / "refused.rkx", "w+b") as file:
-        archive.write(file, old.manifest, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
+        archive.write(file, old.fields, ((n, b"foreign" if n == "code" else old.read(n)) for n in old))
     assert_right(relaxkit.load(tmp_path / "refused.rkx"))
 
 

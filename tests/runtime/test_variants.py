@@ -9,8 +9,8 @@ from onnx.helper import make_node
 from tvm import relax
 
 import relaxkit
-from relaxkit.runtime import variants
-from relaxkit.runtime.options import Variant
+from relaxkit.api import variants
+from relaxkit.compiler.options import Variant
 from tests.runtime.models import assert_right, make
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4)

@@ -9,7 +9,7 @@ import pytest
 import tvm
 from tvm_ffi import libinfo
 
-from relaxkit import weight_transforms
+from relaxkit.base import weight_transforms
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16, Int8
 from relaxkit.tir_kernels.cpu.attention import attention
 from relaxkit.tir_kernels.cpu.blockwise import BlockInt8

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from relaxkit.tir_kernels.cpu.loops import is_large
+from relaxkit.tir_kernels.cpu.loops import SMALL_WORK, is_large
 from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, product, simplify
 from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
@@ -28,7 +28,7 @@ def _finish_loop(loop: tirx.For) -> tirx.Stmt:
         large = is_large(_iterations(loop))
         if isinstance(large, bool):
             return loop if large else serial_twin(loop)
-        return tirx.IfThenElse(large, loop, _renewed(serial_twin(loop)))
+        return tirx.IfThenElse(large, loop, _renewed(serial_twin(loop, {SMALL_WORK: 1})))
     return _split_at_seams(loop) if loop.kind == tirx.ForKind.SERIAL else loop
 
 
@@ -73,8 +73,9 @@ def _peel_tail(loop: tirx.For) -> tirx.Stmt:
     )
 
 
-def serial_twin(loop: tirx.For) -> tirx.For:
-    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body, step=loop.step)
+def serial_twin(loop: tirx.For, annotations: dict[str, Any] | None = None) -> tirx.For:
+    bounds = loop.loop_var, loop.min, loop.extent
+    return tirx.For(*bounds, tirx.ForKind.SERIAL, loop.body, annotations=annotations, step=loop.step)
 
 
 def _renewed(loop: tirx.For) -> tirx.Stmt:

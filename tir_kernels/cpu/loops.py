@@ -14,6 +14,8 @@ CACHE_LINE = 64
 # Starting the worker threads costs about as much as streaming this many elements through one core.
 PARALLEL_ELEMENTS = 16384
 POOL_NOTICE = "relaxkit.pool_notice"
+# Marks the serial twin of a parallel loop, which a pool that starts no threads for small work can do without.
+SMALL_WORK = "relaxkit.small_work"
 
 
 def reaches(size: Dim, bound: int) -> Any:
@@ -39,7 +41,8 @@ def tasks(count: Dim, work: Dim) -> Iterator[Expr]:
     """Independent tasks: on the worker threads if the run-time `work` is large, else in this thread."""
     with when(unseen(work > 0)):  # Empty tensors would divide by zero when a task is located.
         for large in either(False if same(count, 1) else unseen(is_large(work))):
-            with T.parallel(as_expr(count)) if large else serial(count) as task:
+            extent = as_expr(count)
+            with T.parallel(extent) if large else T.serial(extent, annotations={SMALL_WORK: 1}) as task:
                 yield task
 
 

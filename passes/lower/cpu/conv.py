@@ -5,12 +5,13 @@ import dataclasses
 from tvm import te, tirx
 from tvm.relax import op
 
-from relaxkit import weight_transforms
-from relaxkit.passes.fuse_conv import read_window
-from relaxkit.passes.graph import CONVOLUTIONS, POOLS, Expr, require
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.lower.common.matches import Convolution
 from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
-from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site
+from relaxkit.passes.patterns.window import read_window
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.conv import conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
@@ -19,14 +20,13 @@ from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
 from relaxkit.tir_kernels.specs import Window
-from relaxkit.weights import derive
 
 
-@register_kernel("conv", *CONVOLUTIONS)
 def lower_conv(site: Site) -> Expr:
     site.require_dtype("float32")
-    node, machine = site.find(*CONVOLUTIONS), Machine.of(site.target)
-    window, tail, (x, weights) = read_window(node, site.result.shape), site.epilogue_after(node), node.args
+    match: Convolution = site.match
+    x, weights, window, tail = match.x, match.weights, match.window, match.tail
+    machine = Machine.of(site.target)
     require(x.dtype == weights.dtype == "float32", "the operands are not float32")
     require(is_static(*weights.shape), "the shape of the weights is symbolic")
     if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
@@ -79,7 +79,6 @@ def _packed_at_run_time(site: Site, machine: Machine, window: Window, weights: E
     return site.emit(site.graph.builder.call_te(panels, flat, primfunc_name_hint="pack_taps"))
 
 
-@register_kernel(*POOLS)
 def lower_pool(site: Site) -> Expr:
     site.require_dtype("float32")
     node = site.result

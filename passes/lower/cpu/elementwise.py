@@ -1,16 +1,13 @@
 """An add or FMA that stands alone on a CPU."""
 
-from relaxkit.passes.graph import Expr, require
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.lower.common.elementwise import BOUNDARIES
 from relaxkit.passes.lower.site import Site
 from relaxkit.tir_kernels.cpu.elementwise import add, fma
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import same_shape
 
-BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "getitem")
 
-
-@register_kernel("add", "ewise_fma")
 def lower_elementwise(site: Site) -> Expr:
     node = site.call_node
     site.require_dtype("float32")

@@ -1,19 +1,17 @@
 """A language model's embedding table is often its output layer too. It is then held once, packed."""
 
-from relaxkit import weight_transforms
-from relaxkit.passes.graph import Expr, require
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.core.views import Traced, whole
 from relaxkit.passes.lower.cpu.linear import constant_matrix
-from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site
-from relaxkit.passes.views import Traced, whole
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.embedding import packed_lookup
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.weights import derive
 
 
-@register_kernel("take")
 def lower_tied_embedding(site: Site) -> Expr:
     node = site.call_node
     table, indices = node.args[0], node.args[-1]

@@ -2,14 +2,12 @@
 
 from tvm import relax
 
-from relaxkit.passes import views
-from relaxkit.passes.graph import Expr
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.core import views
+from relaxkit.passes.core.graph import Expr
 from relaxkit.passes.lower.site import Site
 from relaxkit.tir_kernels.cpu.kv_cache import append
 
 
-@register_kernel("append")
 def lower_append(site: Site) -> Expr:
     cache, new = site.call_node.args
     # Traced only now, when the merged projection's slices exist.

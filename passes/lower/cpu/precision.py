@@ -2,13 +2,13 @@
 
 import warnings
 
-from relaxkit import weight_transforms
-from relaxkit.passes.graph import Expr
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import Expr
 from relaxkit.passes.lower.site import Site
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
 from relaxkit.tir_kernels.cpu.blockwise import BlockInt8
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.weights import derive
 
 # Scaling a block costs about as much as 12 of its values; smaller blocks round better.
 _BLOCK = 64

@@ -8,15 +8,15 @@ The kernel sums a · w over raw bytes, and its epilogue restores the zero points
 import numpy as np
 from tvm import relax
 
-from relaxkit import weight_transforms
-from relaxkit.passes.epilogue import FormulaReader
-from relaxkit.passes.fuse_conv import read_window
-from relaxkit.passes.fuse_quantized import Centred
-from relaxkit.passes.graph import CONVOLUTIONS, Expr, Node, require, substitute
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.epilogue import FormulaReader
+from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Node, require, substitute
+from relaxkit.passes.core.views import whole
 from relaxkit.passes.lower.cpu.precision import announced
-from relaxkit.passes.lower.registry import register_kernel
 from relaxkit.passes.lower.site import Site
-from relaxkit.passes.views import whole
+from relaxkit.passes.patterns.quantized import Centred
+from relaxkit.passes.patterns.window import read_window
 from relaxkit.tir_kernels.cpu.arithmetic import Int8
 from relaxkit.tir_kernels.cpu.conv import conv
 from relaxkit.tir_kernels.cpu.linear import linear
@@ -25,17 +25,14 @@ from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.quantize import dynamic_quantize
 from relaxkit.tir_kernels.dims import product, same
 from relaxkit.tir_kernels.formula import Step
-from relaxkit.weights import derive
 
 
-@register_kernel("dynamic_quantize")
 def lower_dynamic_quantize(site: Site) -> Expr:
     x = site.find("min").args[0]
     require(x.dtype == "float32", f"there is no kernel for {x.dtype}")
     return site.call(dynamic_quantize, Machine.of(site.target), x.shape, args=[x])
 
 
-@register_kernel("quantized")
 def lower_quantized(site: Site) -> Expr:
     node = site.find("matmul", *CONVOLUTIONS)
     x, weights = map(Centred.read, node.args)

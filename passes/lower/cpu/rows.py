@@ -1,17 +1,15 @@
 """Norms and softmax on a CPU."""
 
-from relaxkit.passes.graph import Expr, require
-from relaxkit.passes.lower.norm import Norm
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.lower.common.matches import Norm
 from relaxkit.passes.lower.site import Site
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.rows import norm, softmax
 
 
-@register_kernel("norm")
 def lower_norm(site: Site) -> Expr:
     site.require_dtype("float32")
-    n = Norm.read(site)
+    n: Norm = site.match
     spec = (
         n.shape,
         n.axes,
@@ -25,7 +23,6 @@ def lower_norm(site: Site) -> Expr:
     return site.call(norm, Machine.of(site.target), *spec, args=[*n.addends, *n.tail.operands])
 
 
-@register_kernel("softmax")
 def lower_softmax(site: Site) -> Expr:
     site.require_dtype("float32")
     node = site.result

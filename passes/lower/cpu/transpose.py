@@ -1,15 +1,13 @@
 """Transposes that change the last axis, on a CPU."""
 
-from relaxkit.passes import views
-from relaxkit.passes.graph import Expr, require
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.core import views
+from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.lower.site import Site
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.transpose import transpose
 from relaxkit.tir_kernels.dims import is_static, product
 
 
-@register_kernel("permute_dims")
 def lower_transpose(site: Site) -> Expr:
     """For orders that swap two runs of trailing axes, such as NCHW to NHWC."""
     site.require_dtype("float32")

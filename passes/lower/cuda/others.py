@@ -2,48 +2,39 @@
 
 from tvm import relax
 
-from relaxkit.passes.fuse_attention import read_attention
-from relaxkit.passes.fuse_rope import read_rotation
-from relaxkit.passes.graph import Expr, require
-from relaxkit.passes.lower.cpu.elementwise import BOUNDARIES
-from relaxkit.passes.lower.norm import Norm
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.lower.common.elementwise import BOUNDARIES
+from relaxkit.passes.lower.common.matches import Norm
 from relaxkit.passes.lower.site import Site, tensor_type
+from relaxkit.passes.patterns.attention import AttentionMatch
 from relaxkit.tir_kernels.cuda import elementwise, rows
 from relaxkit.tir_kernels.cuda.attention import WIDEST_HEAD, attention
 from relaxkit.tir_kernels.cuda.scan import scan
 from relaxkit.tir_kernels.dims import is_static, same_shape
 
 
-@register_kernel("attention", target="cuda")
 def lower_attention(site: Site) -> Expr:
     site.require_dtype("float32")
-    match = read_attention(site.find("softmax"))
-    assert match is not None
+    match: AttentionMatch = site.match
     for width in (match.spec.q.shape[-1], match.spec.v.shape[-1]):
         fits = is_static(width) and 0 < width <= WIDEST_HEAD
         require(fits, f"the kernel needs heads of a fixed width up to {WIDEST_HEAD}")
     return site.call(attention, match.spec, args=match.args)
 
 
-@register_kernel("rope", target="cuda")
 def lower_rope(site: Site) -> Expr:
     site.require_dtype("float32")
-    match = read_rotation(site.result)
-    assert match is not None
-    return site.call(elementwise.rope, match.spec, args=match.args)
+    return site.call(elementwise.rope, site.match.spec, args=site.match.args)
 
 
-@register_kernel("norm", target="cuda")
 def lower_norm(site: Site) -> Expr:
     site.require_dtype("float32")
-    norm = Norm.read(site)
+    norm: Norm = site.match
     statistics = norm.shape, norm.axes, norm.epsilon, norm.centre
     tensors = len(norm.addends), norm.keep_sum, site.result.shape, norm.tail.epilogue
     return site.call(rows.norm, *statistics, *tensors, args=[*norm.addends, *norm.tail.operands])
 
 
-@register_kernel("softmax", target="cuda")
 def lower_softmax(site: Site) -> Expr:
     site.require_dtype("float32")
     shape, axis = site.result.shape, site.result.axis(site.result.attrs.axis)
@@ -51,7 +42,6 @@ def lower_softmax(site: Site) -> Expr:
     return site.call(rows.softmax, shape, args=site.result.args)
 
 
-@register_kernel("cumsum", "cumprod", target="cuda")
 def lower_scan(site: Site) -> Expr:
     node, x = site.result, site.result.args[0].expr
     if node.attrs.axis is None:
@@ -65,7 +55,6 @@ def lower_scan(site: Site) -> Expr:
     return result if dtype == node.dtype else relax.op.astype(site.emit(result), node.dtype)
 
 
-@register_kernel("add", "ewise_fma", target="cuda")
 def lower_elementwise(site: Site) -> Expr:
     site.require_dtype("float32")
     node = site.call_node

@@ -2,29 +2,25 @@
 
 import numpy as np
 
-from relaxkit import weight_transforms, weights
-from relaxkit.passes.fuse_conv import read_window
-from relaxkit.passes.fuse_linear import Product
-from relaxkit.passes.graph import CONVOLUTIONS, Expr, require
-from relaxkit.passes.lower.cpu.linear import is_constant_matrix
-from relaxkit.passes.lower.registry import register_kernel
+from relaxkit.base import weight_transforms, weights
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.core.views import Traced
+from relaxkit.passes.lower.common.matches import Convolution, Linear
 from relaxkit.passes.lower.site import Site
-from relaxkit.passes.views import Traced
+from relaxkit.passes.patterns.product import is_constant_matrix
 from relaxkit.tir_kernels.cuda.linear import conv, linear, matmul
 from relaxkit.tir_kernels.dims import same_shape
-from relaxkit.weights import derive
 
 # With fewer outputs in a group, as in a depthwise convolution, most of a tile would be empty.
 _NARROWEST_GROUP = 8
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
-@register_kernel("linear", "gated", "matmul", target="cuda")
 def lower_linear(site: Site) -> Expr:
     site.require_dtype("float32")
-    matmuls = [node for node in site.nodes if node.op == "matmul"]
-    sides = [Product.read(node) for node in matmuls]
-    x, rights, tail = sides[0].left, [side.right for side in sides], site.epilogue_after(*matmuls)
+    match: Linear = site.match
+    x, rights, tail = match.x, match.weights, match.tail
     if not all(map(is_constant_matrix, rights)):
         require(len(rights) == 1, "the weights are not constants")
         spec = x.view, rights[0].view, site.result.shape, tail.epilogue
@@ -39,11 +35,10 @@ def lower_linear(site: Site) -> Expr:
     return site.call(linear, x.view, *options, args=[x.base, lines, *tail.operands])
 
 
-@register_kernel("conv", *CONVOLUTIONS, target="cuda")
 def lower_conv(site: Site) -> Expr:
     site.require_dtype("float32")
-    node = site.find(*CONVOLUTIONS)
-    window, tail, (x, taps) = read_window(node, site.result.shape), site.epilogue_after(node), node.args
+    match: Convolution = site.match
+    x, taps, window, tail = match.x, match.weights, match.window, match.tail
     require(
         taps.op == "constant" and {x.dtype, taps.dtype} == {"float32"},
         "the weights are not float32 constants",

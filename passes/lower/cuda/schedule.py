@@ -17,7 +17,8 @@ def ScheduleForCUDA(target: Target) -> tvm.transform.Pass:
         mod, outputs = mod.clone(), _output_counts(mod)
         for name, func in mod.functions_items():
             if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
-                func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
+                with target:
+                    func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
                 func = without_scope_pragmas(func)
                 mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
         return mod

@@ -16,7 +16,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_f
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from relaxkit.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend.aten import terms, traced
 from relaxkit.frontend.aten.converters import CONVERTERS, decomposition, shapes
 from relaxkit.frontend.aten.converters.registry import ABOUT_STORAGE

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from relaxkit import tvm_private
+from relaxkit.base import tvm_private
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, current
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, Converter

@@ -1,0 +1,1 @@
+"""What passes are written with: the graph, rules, views and epilogues."""

@@ -1,0 +1,1 @@
+"""From the operators that no kernel took to what the VM runs."""

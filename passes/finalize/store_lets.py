@@ -1,0 +1,96 @@
+"""Keep the named values of an expression in small cells, which the code generator turns into registers.
+
+TVM's analyzer writes a Let's value out at every use, so a chain such as tanh(tanh(tanh(x))) would take
+hours to compile. Its bfloat16 legalization also skips a Let's value, and then reads the bits as an integer.
+"""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from relaxkit.runtime.devices import device_of
+from relaxkit.tir_kernels.dims import find_all
+from relaxkit.tir_kernels.script import Buffer, Expr, span
+
+
+def StoreLets(target: Target) -> tvm.transform.Pass:
+    """Replace each floating-point Let in a stored value. It must run after scheduling."""
+    device = device_of(target)
+    scope = device.register_scope
+
+    def visit_block(block: s_tir.SBlock, mutator: Any) -> s_tir.SBlock:
+        reduces = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
+        # TVM only reduces across GPU threads where the block is a single store.
+        return block if reduces and not device.is_host else mutator.default_mutate(block)
+
+    def visit_loop(loop: tirx.For, mutator: Any) -> tirx.Stmt:
+        if loop.kind != tirx.ForKind.VECTORIZED:
+            return mutator.default_mutate(loop)
+        return _Cells(scope, loop).rewrite(loop) if isinstance(loop.extent, tirx.IntImm) else loop
+
+    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+        visitors = [
+            (s_tir.SBlock, visit_block),
+            (tirx.For, visit_loop),
+            (tirx.BufferStore, lambda store, _: _Cells(scope, None).rewrite(store)),
+        ]
+        if not find_all(func.body, tirx.Let):
+            return func
+        return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="StoreLets")
+
+
+class _Cells:
+    """The cells of one store, or of one vector loop: there a cell has a place for each lane."""
+
+    def __init__(self, scope: str, vector_loop: tirx.For | None) -> None:
+        self.scope, self.loop = scope, vector_loop
+        self.allocations: list[tirx.Stmt] = []
+        self.loads: dict[tirx.Var, Expr] = {}
+
+    def rewrite(self, stmt: tirx.Stmt) -> tirx.Stmt:
+        lets = find_all(stmt, tirx.Let)
+        # Indices and pointers, which only a user's kernel names, are best left in the analyzer's sight.
+        if not lets or not all("float" in str(getattr(let.value.ty, "dtype", "")) for let in lets):
+            return stmt
+        stmt = tvm_ffi.structural_map(
+            stmt, (tirx.BufferStore, lambda store: self._store(store.buffer, store.value, store.indices))
+        )
+        return tirx.stmt_seq(*self.allocations, stmt)
+
+    def _new(self, value: Expr) -> tuple[Buffer, list[Expr]]:
+        dtype = tvm_ffi.dtype(str(value.ty.dtype))
+        lanes = dtype.lanes if self.loop is None else self.loop.extent.value
+        cell = tirx.decl_buffer([lanes], str(dtype.with_lanes(1)), "named", scope=self.scope)
+        self.allocations.append(tirx.AllocBuffer(cell))
+        return cell, [span(0, lanes) if self.loop is None else self.loop.loop_var - self.loop.min]
+
+    def _store(self, buffer: Buffer, value: Expr, indices: list[Expr]) -> tirx.Stmt:
+        before: list[tirx.Stmt] = []
+
+        def visit_let(let: tirx.Let, mutator: Any) -> Expr:
+            cell, place = self._new(let.value)
+            before.append(self._store(cell, let.value, place))
+            self.loads[let.var] = cell[place[0]]
+            return mutator.mutate(let.body)
+
+        def visit_call(call: tvm.ir.Call, mutator: Any) -> Expr:
+            if getattr(call.op, "name", "") != "prim.if_then_else" or not find_all(call, tirx.Let):
+                return mutator.default_mutate(call)
+            # The condition may be guarding a load.
+            (cell, place), condition = self._new(call), mutator.mutate(call.args[0])
+            branches = (self._store(cell, branch, place) for branch in call.args[1:])
+            before.append(tirx.IfThenElse(condition, *branches))
+            return cell[place[0]]
+
+        visitors = [
+            (tirx.Let, visit_let),
+            (tvm.ir.Call, visit_call),
+            (tirx.Var, lambda var, _: self.loads.get(var, var)),
+        ]
+        value = tvm_ffi.structural_mutate(value, visitors)
+        return tirx.stmt_seq(*before, tirx.BufferStore(buffer, value, indices))

@@ -1,0 +1,1 @@
+"""One fusion a file. Fusing decides what is legal, on any target."""

@@ -1,0 +1,82 @@
+"""Projections of one input, such as Q, K and V, become one product and some slices."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.passes.core.graph import Graph, Node, require
+from relaxkit.passes.core.rule import Match, fusion
+from relaxkit.passes.core.views import VIEWS, scaling
+
+
+@dataclass(frozen=True)
+class _Projection:
+    matmul: Node
+    bias: Node | None
+    result: Node
+
+    @property
+    def columns(self) -> int:
+        return self.matmul.shape[-1]
+
+
+@fusion("linear", anchors=["matmul"])
+def FuseQKV(graph: Graph, matmul: Node) -> Match | None:
+    """Merge the constant projections of one input into `fused_qkv_projection`, whatever their widths.
+
+    Only projections that are next split into heads take part: attention reads those slices in place.
+    """
+    x = matmul.args[0]
+    siblings = [user for user in dict.fromkeys(x.users) if _is_projection(user, x)]
+    if len(siblings) < 2 or matmul not in siblings:
+        return None
+    parts = [part for part in map(_with_bias, siblings) if _is_split_into_heads(part.result)]
+    parts.sort(key=lambda part: part.matmul.position)
+    require(len(parts) > 1 and parts[0].matmul is matmul, "its siblings are not all split into heads")
+
+    merged = [graph.emit(relax.op.matmul(x.expr, _concat([part.matmul.args[1].expr for part in parts])))]
+    if any(part.bias for part in parts):
+        merged.append(graph.emit(merged[0].expr + _concat([_bias(part) for part in parts])))
+    start = 0
+    for part in parts:
+        bounds = [len(matmul.shape) - 1], [start], [start + part.columns]
+        graph.replace(part.result, relax.op.strided_slice(merged[-1].expr, *bounds))
+        start += part.columns
+    return Match("qkv_projection", merged, replaces=[part.matmul.name for part in parts])
+
+
+def _is_projection(node: Node, x: Node) -> bool:
+    if node.op != "matmul" or node.args[0] is not x or node.known_shape is None:
+        return False
+    weights = node.args[1]
+    return weights.op == "constant" and len(weights.shape) == 2 and weights.dtype == node.dtype == x.dtype
+
+
+def _with_bias(matmul: Node) -> _Projection:
+    add = matmul.only_user
+    if add and add.op == "add":
+        bias = add.args[add.args[0] is matmul]
+        along_columns = (
+            bias.op == "constant" and bias.shape[-1:] == matmul.shape[-1:] and set(bias.shape[:-1]) <= {1}
+        )
+        if along_columns and len(bias.shape) <= len(matmul.shape):
+            return _Projection(matmul, bias, add)
+    return _Projection(matmul, None, matmul)
+
+
+def _is_split_into_heads(node: Node) -> bool:
+    users = [user for user in node.users for user in (user.users if scaling(user) else [user])]
+    return bool(users) and not node.is_output and all(user.op in VIEWS for user in users)
+
+
+def _bias(part: _Projection) -> object:
+    if part.bias is None:
+        return relax.const(np.zeros(part.columns, part.matmul.dtype))
+    return derive(weight_transforms.reshape, part.bias.expr, shape=[part.columns])
+
+
+def _concat(constants: list[object]) -> object:
+    return derive(weight_transforms.concat, *constants, axis=-1)

@@ -1,0 +1,36 @@
+"""Products of 8-bit or 4-bit operands become `fused_quantized_*` and `fused_linear_4bit`.
+
+No rounding moves: a sub-function starts at the quantized operands and ends before the next quantization.
+"""
+
+from relaxkit.passes.core.epilogue import grow, suffix
+from relaxkit.passes.core.graph import CONVOLUTIONS, Graph, Node, require
+from relaxkit.passes.core.rule import FUSION, Match, fusion
+from relaxkit.passes.patterns.product import Product
+from relaxkit.passes.patterns.quantized import Centred
+
+
+@fusion("quantized", anchors=["matmul", *CONVOLUTIONS])
+def FuseQuantized(graph: Graph, node: Node) -> Match | None:
+    """Lift an integer product with its zero points, and the rescaling and elementwise operators after it."""
+    if node.dtype != "int32":
+        return None
+    x, weights = map(Centred.read, node.args)
+    require(weights.values.op == "constant", f"the weights {weights.values.name!r} are not constant")
+    tail, kind = grow(node), "linear" if node.op == "matmul" else "conv"
+    name = f"quantized_{kind}{suffix(tail.nodes)}"
+    return Match(name, [node, *tail.nodes], [*x.nodes, *weights.nodes], refusal=tail.refusal)
+
+
+@fusion("linear_4bit", anchors=["matmul"])
+def FuseLinear4Bit(graph: Graph, matmul: Node) -> Match | None:
+    """Lift a linear layer whose weights are unpacked from 4 bits, so that they can stay packed."""
+    transposed = matmul.args[1]
+    unpack = transposed.args[0] if transposed.op == "permute_dims" else transposed
+    if unpack is transposed or unpack.op != "function":
+        return None
+    if graph.builder.get()[unpack.value.op].attrs.get(FUSION) != "unpack_4bit":
+        return None
+    require(all(arg.op == "constant" for arg in unpack.args), "the 4-bit weights are not constant")
+    tail, shared = grow(matmul), [*Product.read(matmul).left.nodes, unpack, transposed]
+    return Match(f"linear_4bit{suffix(tail.nodes)}", [matmul, *tail.nodes], shared, refusal=tail.refusal)

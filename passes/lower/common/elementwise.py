@@ -1,0 +1,3 @@
+"""What stands around an elementwise operator that TVM cannot fuse with anything."""
+
+BOUNDARIES = ("input", "constant", "function", "call_tir", "alias", "tuple", "getitem")

@@ -1,0 +1,1 @@
+"""Passes that change the graph without lifting anything out of it."""

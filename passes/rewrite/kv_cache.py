@@ -1,0 +1,240 @@
+"""A decoder's `present = concat(past, new)` becomes a write into a cache that the caller keeps.
+
+    main(tokens, mask, positions, *pasts) -> logits, *presents
+
+becomes
+
+    main(tokens, R.Shape([past]), cache) -> the logits of the last token
+
+for one sequence. Attention then reads a slice of the cache, which it does by stride.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from relaxkit.passes.core import views
+from relaxkit.passes.core.graph import Expr, Graph, Node, require, substitute
+from relaxkit.passes.core.rule import FUSION
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same, same_shape, simplify
+
+_FLOATS = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One past's share of the cache: a contiguous tensor that is `capacity` long on `axis`.
+
+    `shape` is that of one token. The part starts `offset * capacity` bytes into the cache.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    dtype: str
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * int(tvm.DataType(self.dtype).itemsize)
+
+
+@dataclass(frozen=True)
+class CachedDecoder:
+    """The cache is (capacity, parts[-1].end) bytes. `positions` is the length of a position table, if any."""
+
+    module: tvm.IRModule
+    parts: list[Part]
+    positions: int | None
+
+
+def cache_in_place(
+    mod: tvm.IRModule, roles: Sequence[str], logits: int, presents: Sequence[int]
+) -> CachedDecoder:
+    """Rewrite `main` for a CPU, or raise `Refusal`.
+
+    `roles` has "tokens", "mask", "positions", "zeros" or "past" for each parameter. `logits` is an output's
+    index, and `presents` has one for each past.
+    """
+    mod = relax.transform.ConvertToDataflow(1)(mod)
+    past, capacity = tirx.Var("past", "int64"), tirx.Var("capacity", "int64")
+    length = relax.Var("past_length", relax.ShapeType([past]))
+    main = _with(mod["main"], [*mod["main"].params, length])
+    main = main.bind_symbolic_vars(_Decoder(main, roles, logits, presents).sizes_for_one_sequence(past))
+    decoder, length = _Decoder(main, roles, logits, presents), main.params[-1]
+    past, new = length.ty.values[0], decoder.tokens.shape[1]
+
+    parts: dict[Expr, Part] = {}
+    end = 0
+    for concat in decoder.concats:
+        axis, shape = concat.axis(concat.attrs.axis or 0), [simplify(dim) for dim in concat.args[1].shape]
+        require(same(shape[axis], new), f"{concat.name!r} does not grow by one place for each token")
+        shape[axis] = 1
+        require(is_static(*shape), f"the shape of {concat.name!r} depends on more than the length")
+        parts[concat.expr] = Part(tuple(shape), axis, concat.dtype, end)
+        end = parts[concat.expr].end
+    cache = relax.Var("kv_cache", relax.TensorType([capacity, as_expr(end)], "uint8"))
+
+    builder, result = relax.BlockBuilder(mod), None
+    blocks = [relax.DataflowBlock(list(decoder.made_inputs(builder, past)))]
+    for block in main.body.blocks:
+        if isinstance(block, relax.DataflowBlock):
+            graph = Graph(block.bindings, builder)
+            for node in graph:
+                if node.expr in parts:
+                    graph.cursor = node
+                    graph.replace(node, _appended(graph, node.args[1], cache, parts[node.expr], past))
+            bindings = graph.bindings()
+            if any(binding.var.same_as(decoder.logits.expr) for binding in bindings):
+                last = builder.normalize(_window(decoder.logits.expr, 1, new - 1, new))
+                result = relax.Var("last_logits", last.ty)
+                bindings.append(relax.VarBinding(result, last))
+            block = relax.DataflowBlock(bindings)
+        blocks.append(block)
+    require(result is not None, "the logits come out of a branch or a loop")
+
+    main = _with(main, [decoder.tokens.expr, length, cache], relax.SeqExpr(blocks, result))
+    main = relax.analysis.remove_all_unused(builder.normalize(main))
+    require(not relax.analysis.free_vars(main), "a past is used for more than making its present")
+    builder.update_func(mod.get_global_var("main"), main)
+    mod = relax.transform.CanonicalizeBindings()(builder.get())
+    return CachedDecoder(mod, list(parts.values()), decoder.position_table_length())
+
+
+def _with(func: relax.Function, params: list[Expr], body: Expr = None) -> relax.Function:
+    returned = func.ret_ty if body is None else relax.TensorType(dtype=body.body.ty.dtype, ndim=3)
+    return relax.Function(params, func.body if body is None else body, returned, func.is_pure, func.attrs)
+
+
+def _window(tensor: Expr, axis: int, begin: Dim, end: Dim) -> Expr:
+    return relax.op.strided_slice(tensor, [axis], [as_expr(begin)], [as_expr(end)], assume_inbound=True)
+
+
+def _appended(graph: Graph, new: Node, cache: relax.Var, part: Part, past: Dim) -> Expr:
+    """The present. That this slice fits the cache is checked ahead of the block, so before the write."""
+    capacity = cache.ty.shape[0]
+    shape = tuple(capacity if axis == part.axis else size for axis, size in enumerate(part.shape))
+    view = relax.op.memory.view(cache, [*map(as_expr, shape)], part.dtype, as_expr(capacity * part.offset))
+    own = graph.emit(relax.op.memory.ensure_zero_offset(view)).expr
+    function = graph.builder.add_func(_append(own.ty, new.expr.ty, past, part.axis), "append")
+    written = graph.emit(relax.Call(function, [own, new.expr, relax.ShapeExpr([past])]), ty=own.ty)
+    return _window(written.expr, part.axis, 0, past + new.shape[part.axis])
+
+
+def _append(cache: relax.TensorType, new: relax.TensorType, past: Dim, axis: int) -> relax.Function:
+    """A sub-function for `LowerToKernels`. Relax has no in-place operator, so without a kernel it fails."""
+    params = [relax.Var("cache", cache), relax.Var("new", new), relax.Var("past", relax.ShapeType([past]))]
+    builder = relax.BlockBuilder()
+    with builder.function("append", params, {FUSION: "append", "axis": axis}, private=True):
+        with builder.dataflow():
+            result = builder.emit_output(relax.call_pure_packed("relaxkit.append", *params, ty_args=cache))
+        builder.emit_func_output(result)
+    return relax.utils.copy_with_new_vars(builder.get()["append"])
+
+
+def _unwrapped(node: Node) -> Node:
+    """The same values, before any change of name or of floating-point width."""
+    while len(node.args) == 1 and (
+        node.op in ("alias", "match_cast")
+        or (node.op == "astype" and node.dtype in _FLOATS and node.args[0].dtype in _FLOATS)
+        or (node.op == "reshape" and _keeps_shape(node))
+    ):
+        node = node.args[0]
+    return node
+
+
+def _keeps_shape(reshape: Node) -> bool:
+    # The importer also reshapes an input to rename its dimensions, having asserted that they are equal.
+    source = reshape.args[0]
+    renames = source.op == "input" and len(source.shape) == len(reshape.shape)
+    pairs = zip(source.shape, reshape.shape, strict=False)
+    return same_shape(source.shape, reshape.shape) or (
+        renames and all(isinstance(a, tirx.Var) or same(a, b) for a, b in pairs)
+    )
+
+
+class _Decoder:
+    """The parts of `main` that matter to generation."""
+
+    def __init__(
+        self, main: relax.Function, roles: Sequence[str], logits: int, presents: Sequence[int]
+    ) -> None:
+        bindings = [binding for block in main.body.blocks for binding in block.bindings]
+        self.graph = Graph(bindings, relax.BlockBuilder())
+        self.inputs = [
+            (role, self.graph.node(param)) for role, param in zip(roles, main.params, strict=False)
+        ]
+        self.tokens = self.inputs[list(roles).index("tokens")][1]
+        self.pasts = [node for role, node in self.inputs if role == "past"]
+
+        fields = _unwrapped(self.graph.node(main.body.body))
+        returned = main.body.body if isinstance(main.body.body, relax.Tuple) else fields.value
+        require(isinstance(returned, relax.Tuple), "the outputs come out of a branch or a loop")
+        outputs = [_unwrapped(self.graph.node(field)) for field in returned.fields]
+        self.logits, self.concats = outputs[logits], [outputs[index] for index in presents]
+        require(len(self.logits.shape) == 3, "the logits are not (batch, length, vocabulary)")
+        for past, present in zip(self.pasts, self.concats, strict=True):
+            require(
+                present.op == "concat" and len(present.args) == 2 and _unwrapped(present.args[0]) is past,
+                f"{present.name!r} is not {past.name!r} followed by new values",
+            )
+        if not same(self.logits.shape[1], self.tokens.shape[1]):
+            require(same(self.logits.shape[1], 1), "the logits do not have one row for each token")
+
+    def sizes_for_one_sequence(self, past: Dim) -> dict[Expr, Expr]:
+        """What each symbolic dimension of the inputs becomes."""
+        new = self.tokens.shape[1]
+        sizes: dict[Expr, Expr] = {new: new} if isinstance(new, tirx.Var) else {}
+
+        def fix(node: Node, shape: Sequence[Dim]) -> None:
+            for own, wanted in zip(node.shape, shape, strict=True):
+                known = sizes.setdefault(own, as_expr(wanted)) if isinstance(own, tirx.Var) else own
+                require(same(as_dim(known), wanted), f"{node.name!r} cannot have the shape {list(shape)}")
+
+        for role, node in self.inputs:
+            if role != "past":
+                fix(node, [*[1] * (len(node.shape) - 1), past + new if role == "mask" else new])
+        for node, concat in zip(self.pasts, self.concats, strict=True):
+            shape = [simplify(substitute(as_expr(dim), sizes)) for dim in concat.args[1].shape]
+            shape[concat.axis(concat.attrs.axis or 0)] = past
+            fix(node, shape)
+        return {var: size for var, size in sizes.items() if not var.same_as(size)}
+
+    def made_inputs(self, builder: relax.BlockBuilder, past: Dim) -> Iterator[relax.VarBinding]:
+        """Bindings for the parameters that follow from the lengths."""
+        for role, node in self.inputs:
+            shape = [*map(as_expr, node.shape)]
+            if role == "positions":
+                count = builder.normalize(relax.op.arange(past, past + shape[-1], dtype=node.dtype))
+                yield relax.VarBinding(flat := relax.DataflowVar(node.name, count.ty), count)
+                yield relax.VarBinding(node.expr, builder.normalize(relax.op.reshape(flat, shape)))
+            elif role in ("mask", "zeros"):
+                fill = relax.op.ones if role == "mask" else relax.op.zeros
+                yield relax.VarBinding(node.expr, builder.normalize(fill(shape, node.dtype)))
+
+    def position_table_length(self) -> int | None:
+        """The rows of the shortest constant that is indexed by the positions themselves."""
+        roles = {node: role for role, node in self.inputs}
+        lengths = [
+            node.args[0].shape[int(node.attrs.axis or 0)]
+            for node in self.graph
+            if node.op == "take" and len(node.args) == 2 and _unwrapped(node.args[0]).op == "constant"
+            if _is_position(node.args[1], roles)
+        ]
+        return min(lengths, default=None)
+
+
+def _is_position(node: Node, roles: Mapping[Node, str]) -> bool:
+    while True:
+        if node.op in (*views.RESHAPES, "astype", "alias") and len(node.args) == 1:
+            node = node.args[0]
+        elif node.op == "where" and node.args[0].op == "less" and node.args[0].args[1].scalar == 0:
+            node = node.args[2]  # Negative indices count from the end.
+        elif node.op == "arange":
+            bounds: list[Any] = [*map(as_dim, node.value.args)]
+            return not is_static(bounds[0]) and same(bounds[2], 1)
+        else:
+            return roles.get(node) == "positions"

@@ -1,0 +1,1 @@
+"""`Model`, `compile` and `load`. They import the compiler only when something must be compiled."""

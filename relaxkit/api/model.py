@@ -1,0 +1,190 @@
+"""A compiled model, and the ways to get one."""
+
+import dataclasses
+import io
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from relaxkit.api import programs
+from relaxkit.api.programs import Compiled
+from relaxkit.api.variants import Variants
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import TensorSpec
+from relaxkit.compiler.options import Options
+from relaxkit.compiler.sources.origins import Origin
+from relaxkit.runtime.devices import DEVICES
+from relaxkit.runtime.native import LoadError
+from relaxkit.runtime.program import obstacle
+from relaxkit.runtime.threads import check_threads, default_threads
+from relaxkit.storage import archive as rkx
+from relaxkit.storage import cache, recipes
+from relaxkit.storage.archive import Archive
+
+_log = logging.getLogger("relaxkit")
+
+
+class Model:
+    """What `relaxkit.compile` and `relaxkit.load` return. Safe to call from many threads, and to pickle."""
+
+    def __init__(self, compiled: Compiled, options: Options, threads: int | None, use_cache: bool) -> None:
+        self._compiled, self._options, self._use_cache = compiled, options, use_cache
+        self._threads_asked, self._threads = threads, threads or default_threads()
+        self._variants = Variants(compiled, options, self._threads, use_cache)
+        interface = compiled.archive.manifest.interface
+        self._inputs, self._outputs, self._optional_inputs = (
+            interface.inputs,
+            interface.outputs,
+            interface.optional,
+        )
+        self._metadata = interface.metadata
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each input."""
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, dtype and shape of each output."""
+        return self._outputs
+
+    @property
+    def threads(self) -> int:
+        """How many threads one call uses."""
+        return self._threads
+
+    def __repr__(self) -> str:
+        return (
+            f"<relaxkit.Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
+        )
+
+    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order."""
+        if self._compiled.needs or (self._optional_inputs and self._overrides_a_default(inputs)):
+            return self._variants.run(inputs)
+        try:
+            return (self._compiled.loaded or self._compiled.program()).run(inputs)
+        except RelaxkitError as error:
+            if not self._variants.might_broadcast(error, inputs):
+                raise
+        return self._variants.run(inputs, every_shape=True)
+
+    def _overrides_a_default(self, inputs: Any) -> bool:
+        return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .rkx file. It appears whole or not at all."""
+        if (code := self._compiled.archive.manifest.program) and code.link_error:
+            raise RelaxkitError(f"cannot save {path}: {code.link_error}")
+        try:
+            destination = Path(os.path.realpath(path))
+            if destination.exists() and not destination.is_file():
+                raise RelaxkitError(f"cannot write {path}: it is not a regular file")
+            with rkx.replacing(destination) as file:
+                self._write(file)
+                os.fsync(file.fileno())
+        except (OSError, ValueError) as error:
+            raise RelaxkitError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+
+    def _write(self, file: IO[bytes]) -> None:
+        archive = self._compiled.archive
+        derived = set(
+            map(recipes.section, archive.manifest.program.recipes if archive.manifest.program else ())
+        )
+        sections = ((name, archive.read(name)) for name in archive if name not in derived)
+        rkx.write(file, archive.fields | {"files": {}}, sections)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = io.BytesIO()
+        self._write(content)
+        return _unpickle, (content.getvalue(), self._threads_asked, self._use_cache)
+
+
+def compile(
+    source: Any,
+    target: Any = None,
+    precision: str = "float32",
+    threads: int | None = None,
+    *,
+    disable: Iterable[str] = (),
+    extra_passes: Iterable[Any] = (),
+    cache: bool = True,
+) -> Model:
+    """Compile a model once for every value of its symbolic dimensions.
+
+    Args:
+        source: An ONNX model as a path, bytes or ModelProto, an IRModule, or a `torch.export` program.
+        target: None for this CPU, "cuda", or a TVM target.
+        precision, disable, extra_passes: As for `get_pipeline`.
+        threads: How many one call uses; by default one for each core that the process may use.
+        cache: Whether to read and write the compile cache.
+    """
+    threads = check_threads(threads)
+    options = Options.checked(target, precision, disable, extra_passes)
+    compiled = programs.obtain(Origin.of(source), options, threads or default_threads(), cache)
+    return Model(compiled, options, threads, cache)
+
+
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    cache: bool = True,
+    extra_passes: Iterable[Any] = (),
+) -> Model:
+    """Read a model written by `Model.save`. The file holds native code, so it must be trusted.
+
+    If that code does not suit this CPU or these versions, the model is compiled again from its graph.
+    The file cannot hold `extra_passes`, so that needs the ones it was built with.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise RelaxkitError(f"expected the path of a .rkx file, got {type(path).__name__}")
+    return _open(Archive.open(path), check_threads(threads), cache, extra_passes)
+
+
+def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
+    """Load `source` if it is a saved model, and otherwise compile it with `options`."""
+    if rkx.is_archive(source):
+        return load(source, threads, cache=cache)
+    return compile(source, threads=threads, cache=cache, **options)
+
+
+def _unpickle(content: bytes, threads: int | None, use_cache: bool) -> Model:
+    # Spilled to a nameless file, or the source weights would stay in memory beside the packed ones.
+    return _open(cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache)
+
+
+def _reason_to_recompile(archive: Archive) -> str | None:
+    for name, version in cache.VERSIONS.items():
+        if (found := archive.manifest.versions.get(name)) != version:
+            return f"it was built with {name} {found}, and this is {version}"
+    if archive.manifest.needs or not archive.manifest.program:
+        return None
+    return obstacle(archive.manifest.program) or (None if "code" in archive else "it holds no code")
+
+
+def _open(archive: Archive, threads: int | None, use_cache: bool, extra_passes: Iterable[Any] = ()) -> Model:
+    archive.verify()
+    count = threads or default_threads()
+    try:
+        options = Options.checked(**archive.manifest.options, extra_passes=extra_passes)
+        if options.extra_passes and len(options.extra_passes) != archive.manifest.extra_passes:
+            raise RelaxkitError(f"{archive.name} was built with {archive.manifest.extra_passes} extra passes")
+        if not (reason := _reason_to_recompile(archive)):
+            try:
+                return Model(Compiled(archive, count), options, threads, use_cache)
+            except LoadError as error:
+                reason = str(error)
+        programs.require_same_passes(archive, options, reason)
+        if (program := archive.manifest.program) and obstacle(program):
+            options = dataclasses.replace(options, target=DEVICES[program.device].default_target)
+        _log.info("compiling %s again: %s", archive.name, reason)
+        compiled = programs.obtain(Origin.stored_in(archive), options, count, use_cache)
+        return Model(compiled, options, threads, use_cache)
+    except rkx.MALFORMED as error:
+        raise archive.damaged(f"the manifest is malformed ({error!r})") from error

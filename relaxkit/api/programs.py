@@ -1,0 +1,92 @@
+"""Get a program from the cache, or build it."""
+
+import gc
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.tvm_import import import_tvm
+from relaxkit.compiler import progress
+from relaxkit.compiler.options import Options, Variant
+from relaxkit.compiler.sources.origins import Origin
+from relaxkit.runtime import native
+from relaxkit.runtime.devices import DEVICES
+from relaxkit.runtime.program import Program, obstacle
+from relaxkit.storage import cache
+from relaxkit.storage.archive import Archive
+
+_log = logging.getLogger("relaxkit")
+_WORTH_COLLECTING = 8 << 20  # Bytes of weights.
+
+
+class Compiled:
+    """An archive with a program in it, which is loaded when first needed."""
+
+    def __init__(
+        self, archive: Archive, threads: int, jit: Any = None, siblings: Iterable[Program] = ()
+    ) -> None:
+        self.archive, self._threads, self._jit = archive, threads, jit
+        self.loaded: Program | None = None
+        self.needs, code = archive.manifest.needs, archive.manifest.program
+        # Code for a GPU or for another CPU can be compiled and saved without being able to run.
+        if code and DEVICES[code.device].is_host and not obstacle(code):
+            self.program(siblings)
+
+    def program(self, siblings: Iterable[Program] = ()) -> Program:
+        if self.loaded is None:
+            with native.lock:
+                self.loaded = self.loaded or Program(self.archive, self._threads, self._jit, siblings)
+        return self.loaded
+
+
+def _build(
+    origin: Origin, options: Options, key: str | None, variant: Variant | None, use_cache: bool
+) -> tuple[Archive, Any, int]:
+    with progress.stage("loading the compiler"):
+        import_tvm()
+        from relaxkit.compiler.driver import build
+    with progress.stage("reading the model"):
+        source = origin.read()
+    built = build(source, options, variant, use_cache)
+    if (code := built.manifest.program) and code.link_error:
+        _log.warning("%s; until then models run more slowly, and are not cached", code.link_error)
+    with progress.stage("storing the program"):
+        keep = key and built.jit is None and options.cacheable() and origin.is_unchanged()
+        archive = cache.store(key if keep else None, built.manifest.to_json(), built.sections)
+    return archive, built.jit, sum(map(len, built.sections.values()))
+
+
+def obtain(
+    origin: Origin,
+    options: Options,
+    threads: int,
+    use_cache: bool,
+    variant: Variant | None = None,
+    siblings: Iterable[Program] = (),
+) -> Compiled:
+    """The compiled form of a source; `siblings` are programs whose weights it may share."""
+    key = None
+    if use_cache and cache.size_limit() and options.cacheable():
+        key = cache.key_for(origin.identity, options.to_json(), variant and variant.name)
+        try:
+            if (entry := cache.find(key)) and origin.still_has(entry.manifest.files):
+                return Compiled(entry, threads, siblings=siblings)
+        except RelaxkitError as error:
+            _log.info("compiling again: %s", error)
+    with progress.on_terminal("relaxkit is compiling"):
+        archive, jit, size = _build(origin, options, key, variant, use_cache)
+    if size > _WORTH_COLLECTING:
+        gc.collect()
+        native.release_freed_memory()
+        native.release_compiler_pages()
+    return Compiled(archive, threads, jit, siblings)
+
+
+def require_same_passes(archive: Archive, options: Options, reason: str) -> None:
+    """Refuse to compile an archive's source without the passes that were part of its meaning."""
+    if archive.manifest.extra_passes != len(options.extra_passes):
+        raise RelaxkitError(
+            f"{archive.name} must be compiled again ({reason}), and does not hold the extra passes "
+            "it was built with: give them to relaxkit.load as extra_passes"
+        )

@@ -1,0 +1,86 @@
+"""Between NumPy arrays and TVM tensors, on the CPU or a GPU."""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import numpy_dtype
+from relaxkit.base.tvm_import import load_runtime
+
+ALIGNMENT = 64  # Kernels assume it, and crash without it.
+_HUGE_PAGE = 2 << 20
+CPU = tvm_ffi.device("cpu", 0)
+
+load_runtime()
+_view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
+_allocate = tvm_ffi.get_global_func("runtime.TVMTensorAllocWithScope")
+without_offset = tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")
+_copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromTo")
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    """Uninitialized aligned memory; if large, on huge pages and returned to the system when dropped."""
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        try:
+            mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise RelaxkitError(f"{size} bytes do not fit in the available memory") from error
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        memory, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+    else:
+        memory, alignment = np.empty(size + 2 * ALIGNMENT, np.uint8), ALIGNMENT
+    start = -memory.ctypes.data % alignment
+    return memory[start : start + size]
+
+
+def aligned_copy(data: bytes) -> np.ndarray:
+    copy = aligned_bytes(len(data))
+    copy[:] = np.frombuffer(data, np.uint8)
+    return copy
+
+
+def reinterpret(tensor: Any, shape: Sequence[int], dtype: str) -> Any:
+    """The bytes of `tensor` under another shape and dtype."""
+    return _view(tensor, tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), 0)
+
+
+def borrow(array: np.ndarray) -> Any:
+    """A tensor over the memory of a contiguous array."""
+    if not array.size:  # NumPy gives it strides that kernels refuse.
+        return _allocate(tvm_ffi.Shape(array.shape), tvm_ffi.dtype(array.dtype.name), CPU, None)
+    if array.dtype.isbuiltin == 1:
+        # The older protocol, which tvm_ffi asks for, cannot export a read-only array.
+        return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+    # NumPy exports none of ml_dtypes' types.
+    return reinterpret(borrow(array.reshape(-1).view(np.uint8)), array.shape, array.dtype.name)
+
+
+def copy_to(device: Any, tensor: Any) -> Any:
+    """A copy of `tensor` on `device`."""
+    copy = _allocate(tvm_ffi.Shape(tensor.shape), tensor.dtype, device, None)
+    if 0 not in tensor.shape:
+        _copy(tensor, copy)
+    return copy
+
+
+def as_bytes(tensor: Any) -> np.ndarray:
+    """The memory of a CPU tensor."""
+    dtype = tensor.dtype
+    size = (int(np.prod(tensor.shape, dtype=np.int64)) * dtype.bits * dtype.lanes + 7) // 8
+    return np.from_dlpack(reinterpret(tensor, (size,), "uint8"))
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """A CPU tensor's own memory as an array, or a copy of a GPU tensor."""
+    if tensor.device == CPU:
+        return as_bytes(tensor).view(numpy_dtype(str(tensor.dtype))).reshape(tensor.shape)
+    array = np.empty(tensor.shape, numpy_dtype(str(tensor.dtype)))
+    if array.size:
+        _copy(tensor, borrow(array))
+    return array

@@ -1,0 +1,37 @@
+"""Every private name of TVM that relaxkit uses, so that a TVM upgrade has one place to check."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm_ffi
+from tvm import relax
+
+
+def onnx_converter(op_type: str, opset: int) -> Callable[..., Any]:
+    """TVM's converter for an ONNX operator, called as `convert(builder, inputs, attributes, params)`."""
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    return onnx_frontend._get_convert_map()[op_type].get_converter(opset)
+
+
+def begin_block(builder: relax.BlockBuilder) -> None:
+    """Collect the bindings emitted from now on; blocks nest."""
+    builder._begin_binding_block()
+
+
+def end_block(builder: relax.BlockBuilder) -> list[relax.Binding]:
+    """The bindings emitted since the matching `begin_block`."""
+    return list(builder._end_block().bindings)
+
+
+def without_kernels(module: Any, target: Any) -> Any:
+    """The first half of `relax.build`: the VM's executable, which finds its kernels in its own library."""
+    builder, attrs = relax.ExecBuilder(), module.attrs or {}
+    relax.vm_build._vmcodegen(builder, module)
+    libraries, constants = attrs.get("external_mods", []), dict(attrs.get("const_name_to_constant", {}))
+    return relax.vm_build._vmlink(builder, target, ext_libs=libraries, params=constants)
+
+
+def packed_imports(executable: Any) -> bytes:
+    """The bytecode and constants of an executable, as a library holds them."""
+    return tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(executable.mod).numpy().tobytes()

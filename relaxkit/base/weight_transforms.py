@@ -1,0 +1,147 @@
+"""The layouts and foldings that weights go through at compile time; see `relaxkit.base.weights`."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
+    return np.ascontiguousarray(array.transpose(axes))
+
+
+def pack_panels(matrix: np.ndarray, width: int) -> np.ndarray:
+    """(..., K, N) to (..., panels, K, width), so that a micro-kernel reads one panel front to back."""
+    *batch, depth, columns = matrix.shape
+    packed = np.zeros((*batch, -(-columns // width), depth, width), matrix.dtype)
+    for panel, start in enumerate(range(0, columns, width)):
+        packed[..., panel, :, : columns - start] = matrix[..., start : start + width]
+    return packed
+
+
+def strided(array: np.ndarray, shape: list[int], strides: list[int], start: int) -> np.ndarray:
+    """A copy of a strided view; the strides count elements."""
+    steps = [stride * array.itemsize for stride in strides]
+    return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), start * array.itemsize, steps).copy()
+
+
+def reshape(array: np.ndarray, shape: list[int]) -> np.ndarray:
+    return array.reshape(shape)
+
+
+def astype(array: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return array.astype(dtype)
+
+
+def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
+    return np.concatenate(arrays, axis)
+
+
+def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
+    """One of the operators that NumPy and Relax name and round alike."""
+    with np.errstate(all="ignore"):
+        return np.asarray(getattr(np, op)(*arrays))
+
+
+def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:
+    """Pack several (K, N) matrices so that each panel holds the same columns of them all."""
+    if len(matrices) == 1:
+        return pack_panels(matrices[0], width)
+    return np.concatenate([pack_panels(matrix, width // len(matrices)) for matrix in matrices], axis=-1)
+
+
+def conv_matrices(weights: np.ndarray, groups: int, merged: int) -> np.ndarray:
+    """(O, I, *taps) to (merged groups, taps, inputs, outputs), block-diagonal within a merged group."""
+    joined, outputs, inputs = groups // merged, len(weights) // groups, weights.shape[1]
+    blocks = weights.reshape(merged, joined, outputs, inputs, -1).transpose(1, 0, 4, 3, 2)
+    matrix = np.zeros((merged, blocks.shape[2], joined, inputs, joined, outputs), weights.dtype)
+    for index, block in enumerate(blocks):
+        matrix[:, :, index, :, index] = block
+    return matrix.reshape(merged, -1, joined * inputs, joined * outputs)
+
+
+def pack_depthwise(weights: np.ndarray) -> np.ndarray:
+    """(C, 1, *taps) to (taps, C)."""
+    return np.ascontiguousarray(weights.reshape(len(weights), -1).T)
+
+
+def winograd_points(weights: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
+    """(O, I, 3, 3) to (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
+    taps = np.ascontiguousarray(weights.transpose(2, 3, 1, 0), np.float64)
+    halves: list[Any] = [sum(c * tap for c, tap in zip(row, taps, strict=True)) for row in matrix]
+    points = (sum(c * tap for c, tap in zip(row, half, strict=True)) for half in halves for row in matrix)
+    return np.stack([np.asarray(point, weights.dtype) for point in points])
+
+
+def flip(array: np.ndarray, axis: int) -> np.ndarray:
+    return np.flip(array, axis).copy()
+
+
+def pad(array: np.ndarray, widths: list[int]) -> np.ndarray:
+    """Add zeros; `widths` are before and after each axis in turn."""
+    return np.pad(array, np.reshape(widths, (-1, 2)))
+
+
+def pack_taps(matrices: np.ndarray, width: int) -> np.ndarray:
+    """(groups, taps, K, N) to panels that run through all the taps."""
+    return pack_panels(matrices.reshape(len(matrices), -1, matrices.shape[-1]), width)
+
+
+def _in_blocks(matrix: np.ndarray, size: int) -> np.ndarray:
+    """(..., K, N) to (..., blocks, size, N), with zeros after the last row."""
+    if rest := -matrix.shape[-2] % size:
+        matrix = np.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, rest), (0, 0)])
+    return matrix.reshape(*matrix.shape[:-2], -1, size, matrix.shape[-1])
+
+
+def words(matrix: np.ndarray) -> np.ndarray:
+    """(..., K, N) of 8- or 16-bit values to int32 words that each hold neighbours along K."""
+    bits = 8 * matrix.itemsize
+    grouped = _in_blocks(matrix.view(f"uint{bits}"), 32 // bits)
+    packed = grouped[..., 0, :].astype(np.uint32)
+    for part in range(1, 32 // bits):
+        packed |= grouped[..., part, :].astype(np.uint32) << (part * bits)
+    return packed.view(np.int32)
+
+
+def bfloat16_words(matrix: np.ndarray) -> np.ndarray:
+    return words(matrix.astype(ml_dtypes.bfloat16))
+
+
+def int8_blocks(matrix: np.ndarray, block: int, offset: int) -> np.ndarray:
+    """(..., K, N) to words: for each block of K a row of scales, then its values in ±127, plus `offset`."""
+    blocks = _in_blocks(matrix, block)
+    scales = np.abs(blocks).max(axis=-2, keepdims=True) / np.float32(127)
+    with np.errstate(all="ignore"):  # A scale of zero, infinity or NaN decides the product by itself.
+        values = np.clip(np.rint(np.nan_to_num(blocks / scales, copy=False)), -127, 127).astype(np.int8)
+    rows = np.concatenate([scales.view(np.int32), words(values.view(np.uint8) ^ np.uint8(offset))], axis=-2)
+    return rows.reshape(*matrix.shape[:-2], -1, matrix.shape[-1])
+
+
+def nibble_blocks(packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+    """4-bit (N, blocks, bytes) to words: for each block a row of scales, one of offsets, then the values."""
+    header = np.stack([scales, -zeros * scales], axis=-1).astype(np.float32).view(np.int32)
+    rows = np.concatenate([header, np.ascontiguousarray(packed).view(np.int32)], axis=-1)
+    return np.ascontiguousarray(rows.reshape(len(packed), -1).T)
+
+
+def signed_bytes(array: np.ndarray) -> np.ndarray:
+    """uint8 less 128."""
+    return (array ^ np.uint8(128)).view(np.int8)
+
+
+def integer_sum(array: np.ndarray, axes: list[int]) -> np.ndarray:
+    return array.sum(tuple(axes), np.int32)
+
+
+def quantize(array: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, dtype: str) -> np.ndarray:
+    limits, shape = np.iinfo(dtype), [-1 if i == axis else 1 for i in range(array.ndim)]
+    return np.clip(
+        np.rint(array / scale.reshape(shape)) + zero.reshape(shape), limits.min, limits.max
+    ).astype(dtype)
+
+
+def dequantize(array: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, dtype: str) -> np.ndarray:
+    shape = [-1 if i == axis else 1 for i in range(array.ndim)]
+    return (array.astype(np.int32) - zero.reshape(shape)).astype(dtype) * scale.reshape(shape).astype(dtype)

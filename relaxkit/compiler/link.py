@@ -1,0 +1,101 @@
+"""Turn compiled code into shared libraries, with the system's C compiler."""
+
+import contextlib
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.support import cc
+
+from relaxkit import runtime
+from relaxkit.base import tvm_private
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.storage import cache
+
+_OCTAL = [f"\\{byte:03o}" for byte in range(256)]
+
+
+class LinkError(RelaxkitError):
+    """There is no linker, or it failed."""
+
+
+def _compiler() -> str:
+    name = cc.get_cc()
+    if not name or not shutil.which(name):
+        raise LinkError(
+            f"no linker was found ({f'{name!r} does not exist' if name else 'no gcc, clang or cc on PATH'}): "
+            "install a C compiler, such as Debian's gcc and libc6-dev, or name one in CC"
+        )
+    return name
+
+
+def _link(write: Callable[[str], object]) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="relaxkit-") as folder:
+            library = Path(folder, "library.so")
+            write(str(library))
+            return library.read_bytes()
+    except (OSError, RuntimeError) as error:
+        causes = [line for line in str(error).splitlines()[1:] if line.strip() and "warning" not in line] or [
+            str(error)
+        ]
+        raise LinkError(f"the linker failed: {causes[0]}") from error
+
+
+def link_executable(executable: Any) -> bytes:
+    """The kernels and the VM's bytecode as one library."""
+    compiler = _compiler()
+    return _link(
+        lambda path: executable.export_library(
+            path, workspace_dir=str(Path(path).parent), cc=compiler, options=["-s", "-lm"]
+        )
+    )
+
+
+def link_kernels(executable: Any, objects: Sequence[bytes], aliases: Mapping[str, str]) -> bytes:
+    """The same, of an executable without kernels and their object files. It calls them by their aliases."""
+    compiler, blob = _compiler(), tvm_private.packed_imports(executable)
+    # As a string, since C compilers take far longer over a list of numbers.
+    text = "".join(map(_OCTAL.__getitem__, blob))
+    lines = [f'__attribute__((aligned(8))) const char __tvm_ffi__library_bin[] = "{text}";']
+    lines.append("__attribute__((weak)) void* __tvm_ffi__library_ctx;")
+    for name, symbol in aliases.items():
+        lines.append(f"int __tvm_ffi_{symbol}(void*, void*, int, void*);")
+        call = f"__tvm_ffi_{symbol}(a, b, c, d)"
+        lines.append(f"int __tvm_ffi_{name}(void* a, void* b, int c, void* d) {{ return {call}; }}")
+
+    def write(path: str) -> None:
+        files = [Path(path).with_name(f"{number}.o") for number in range(len(objects))]
+        for file, code in zip(files, objects, strict=True):
+            file.write_bytes(code)
+        (glue := Path(path).with_name("glue.c")).write_text("\n".join(lines), "utf-8")
+        cc.create_shared(path, [*map(str, files), "-x", "c", str(glue)], ["-s", "-lm"], cc=compiler)
+
+    return _link(write)
+
+
+def link_support(use_cache: bool = False) -> bytes:
+    """pool.c and heap.c as one library."""
+    compiler = _compiler()
+    if not (use_cache and cache.size_limit()):
+        return _support_by(compiler)
+    if entry := cache.find(key := cache.key_for("support", compiler), cache.KERNELS):
+        with contextlib.suppress(RelaxkitError):
+            return entry.read("support")
+    cache.keep_small(key, {"support": _support_by(compiler)})
+    return _support_by(compiler)
+
+
+@functools.cache
+def _support_by(compiler: str) -> bytes:
+    headers = [tvm.libinfo.find_include_path(), *tvm_ffi.libinfo.include_paths()]
+    options = ["-O2", "-pthread", *(f"-I{folder}" for folder in headers)]
+    folder = Path(runtime.__file__).with_name("csrc")
+    # g++ takes each file for C++ unless told otherwise just before it.
+    sources = [word for name in ("pool.c", "heap.c") for word in ("-x", "c", str(folder / name))]
+    return _link(lambda path: cc.create_shared(path, [*sources, "-ldl"], options, cc=compiler))

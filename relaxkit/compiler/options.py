@@ -1,0 +1,70 @@
+"""How a model is to be compiled."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from relaxkit.base import extensions
+from relaxkit.base.errors import RelaxkitError
+
+
+@dataclass(frozen=True)
+class Options:
+    """`target` is None for whichever CPU compiles, "cuda", or a TVM target's description."""
+
+    target: Any
+    precision: str
+    disable: tuple[str, ...]
+    extra_passes: tuple[Any, ...] = ()
+
+    @classmethod
+    def checked(
+        cls, target: Any, precision: str, disable: Iterable[str], extra_passes: Iterable[Any]
+    ) -> "Options":
+        names = [disable] if isinstance(disable, str) else disable
+        extra_passes = (
+            [extra_passes] if callable(extra_passes) or hasattr(extra_passes, "stage") else extra_passes
+        )
+        try:
+            if hasattr(target, "export"):
+                target = json.loads(str(target))
+            options = cls(target, precision, tuple(sorted(set(names))), tuple(extra_passes))
+            json.dumps(options.to_json())
+        except TypeError as error:
+            raise RelaxkitError(
+                "expected a TVM target, a precision's name, names to disable and a list of passes; "
+                f"got {target!r}, {precision!r}, {disable!r} and {extra_passes!r}"
+            ) from error
+        return options
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Options":
+        return cls(fields["target"], fields["precision"], tuple(fields["disable"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"target": self.target, "precision": self.precision, "disable": self.disable}
+
+    def cacheable(self) -> bool:
+        """False when the result depends on code or settings that no key could describe."""
+        if self.extra_passes or extensions.in_use():
+            return False
+        if "tvm" not in sys.modules:
+            return True
+        import tvm
+
+        now = tvm.transform.PassContext.current()
+        changed = now.instruments or now.required_pass or now.disabled_pass or now.config
+        return not changed and now.opt_level == tvm.transform.PassContext().opt_level
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A change to a source. `name` is hashable JSON, and differs between changes that give different code."""
+
+    name: Any
+    # Arguments for the ONNX importer.
+    imports: Mapping[str, Any] = field(default_factory=dict)
+    # Takes the imported IRModule, and returns the one to compile.
+    prepare: Callable[[Any], Any] | None = None

@@ -1,0 +1,161 @@
+"""The passes that take a Relax module to what `relax.build` compiles."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.ir.transform import Pass, Sequential
+from tvm.target import Target
+
+from relaxkit import passes
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.passes.checks import InsertChecks
+from relaxkit.passes.control_flow import NormalizeControlFlow
+from relaxkit.passes.finalize.isolate_unfusable import IsolateUnfusable
+from relaxkit.passes.finalize.legalize import Legalize, WarnIfLegalized
+from relaxkit.passes.finalize.plan_memory import PlanMemory
+from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
+from relaxkit.passes.finalize.share_shapes import ShareShapes
+from relaxkit.passes.finalize.store_lets import StoreLets
+from relaxkit.passes.rewrite.precompute import Precompute
+from relaxkit.runtime.devices import device_of
+
+STAGES = ("prepare", "rewrite", "fuse", "lower", "legalize", "schedule", "finalize")
+
+
+def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
+    return {
+        "prepare": [
+            WarnIfLegalized(),
+            NormalizeControlFlow(),
+            InsertChecks(target),
+            relax.transform.CanonicalizeBindings(),
+            passes.Canonicalize(),
+        ],
+        "rewrite": [
+            Precompute(lambda host: get_pipeline(host, disable=["Precompute"])),
+            passes.HoistSlices(),
+            passes.UseChannelsLast(),
+        ],
+        "fuse": [
+            passes.FuseQuantized(),
+            passes.FuseLinear4Bit(),
+            passes.FuseGatedMLP(),
+            passes.FuseQKV(),
+            passes.FuseRoPE(),
+            passes.FuseAttention(),
+            passes.FuseConv(),
+            passes.FuseLinear(),
+            passes.FuseNorm(),
+            passes.FuseFMA(),
+        ],
+        "lower": [passes.LowerToKernels(target, precision)],
+        # TVM compiles the rest.
+        "legalize": [
+            _under(target, relax.backend.DispatchSampling()),
+            _under(target, relax.backend.DispatchSortScan()),
+            Legalize(),
+            relax.transform.AnnotateTIROpPattern(),
+            IsolateUnfusable(),
+            relax.transform.FuseOps(),
+            relax.transform.FuseTIR(),
+            DropUnusedKernels(),
+        ],
+        "schedule": [Schedule(target), StoreLets(target)],
+        "finalize": [
+            relax.transform.ToNonDataflow(),
+            relax.transform.RemovePurityChecking(),
+            relax.transform.CallTIRRewrite(),
+            PlanMemory(),
+            relax.transform.LowerRuntimeBuiltin(),
+            relax.transform.ComputePrimValue(),
+            relax.transform.VMShapeLower(),
+            ShareShapes(),
+            relax.transform.AttachGlobalSymbol(),
+            KeepSubroutinesPrivate(),
+        ],
+    }
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A pass of the user's, and where it runs."""
+
+    side: str
+    stage: str
+    step: Pass
+
+
+def before(stage: str, step: Pass) -> Placed:
+    """For `extra_passes`: run `step` before this stage of the pipeline."""
+    return Placed("before", stage, step)
+
+
+def after(stage: str, step: Pass) -> Placed:
+    """For `extra_passes`: run `step` after this stage of the pipeline."""
+    return Placed("after", stage, step)
+
+
+def get_pipeline(
+    target: Target | str,
+    *,
+    precision: str = "float32",
+    disable: Iterable[str] = (),
+    extra_passes: Iterable[Pass | Placed] = (),
+) -> Sequential:
+    """Return the `relax_pipeline` for `relax.build`. Its `passes` are the stages, each a Sequential.
+
+    `disable` names fusions to leave out, such as "FuseAttention". `extra_passes` see the canonical
+    graph before relaxkit's own fusions do, unless they are placed with `before` or `after`.
+    """
+    try:
+        target = Target(target)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RelaxkitError(f"{target!r} is not a TVM target: {error}") from error
+    if precision not in (known := device_of(target).precisions):
+        raise RelaxkitError(
+            f"precision must be one of {', '.join(known)} for {target.kind.name}, not {precision!r}"
+        )
+    stages, extras = _stages(target, precision), _placed(extra_passes)
+    _remove(disable, stages["rewrite"], stages["fuse"])
+
+    def around(side: str, stage: str) -> list[Pass]:
+        return [_under(target, x.step) for x in extras if (x.side, x.stage) == (side, stage)]
+
+    steps = [[*around("before", n), Sequential(stages[n], name=n), *around("after", n)] for n in STAGES]
+    return Sequential([step for group in steps for step in group], name="relaxkit")
+
+
+def _under(target: Target, step: Pass) -> Pass:
+    """The pass, with the target current and whatever the level of optimization."""
+
+    def run(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        with target:
+            return step(mod)
+
+    return tvm.transform.module_pass(run, opt_level=0, name=step.info.name)
+
+
+def _placed(extra_passes: Any) -> list[Placed]:
+    given = extra_passes if isinstance(extra_passes, Iterable) else [extra_passes]
+    extras = [extra if isinstance(extra, Placed) else after("prepare", extra) for extra in given]
+    for extra in extras:
+        if not isinstance(extra.step, Pass):
+            raise RelaxkitError(
+                f"extra_passes holds {extra.step!r}, which is not a TVM pass; a pass factory must be called"
+            )
+        if extra.stage not in STAGES:
+            raise RelaxkitError(f"there is no stage {extra.stage!r}: the stages are {', '.join(STAGES)}")
+    return extras
+
+
+def _remove(names: Iterable[str], *stages: list[Pass]) -> None:
+    names = [names] if isinstance(names, str) else list(names)
+    known = [step.info.name for stage in stages for step in stage]
+    for name in names:
+        if name not in known:
+            raise RelaxkitError(f"cannot disable {name!r}: the fusions are {', '.join(known)}")
+    for stage in stages:
+        stage[:] = [step for step in stage if step.info.name not in names]

@@ -1,0 +1,1 @@
+"""What can be compiled: ONNX, Relax and exported PyTorch programs."""

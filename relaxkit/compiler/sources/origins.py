@@ -1,0 +1,113 @@
+"""A model's graph, held apart from its weights so that they are stored once."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.tensors import aligned_copy
+from relaxkit.base.tvm_import import import_tvm
+from relaxkit.storage import recipes
+from relaxkit.storage.archive import Archive, is_archive
+
+
+@dataclass
+class Source:
+    """`graph` is an ONNX model or a Relax module's JSON, naming its large `tensors` by digest."""
+
+    kind: str
+    graph: bytes
+    tensors: Mapping[str, Any]
+    # The digest of each file that was read for it, by path from the model's folder.
+    files: dict[str, str] = field(default_factory=dict)
+    # The IRModule, where it is already at hand.
+    whole: Any = None
+
+    @classmethod
+    def stored_in(cls, archive: Archive) -> "Source":
+        if (stored := archive.manifest.source) is None:
+            raise archive.damaged("it holds no source")
+        tensors = {name: aligned_copy(archive.read(recipes.section(name))) for name in stored.tensors}
+        return cls(stored.kind, archive.read("graph"), tensors)
+
+
+def file_digest(path: Path) -> str:
+    try:
+        if not path.is_file():
+            path.stat()
+            raise RelaxkitError(f"cannot read {path}: it is not a file")
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except (OSError, ValueError) as error:
+        raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a source comes from. A file's `identity` is known without parsing it or importing onnx."""
+
+    identity: str
+    read: Callable[[], Source]
+    path: Path | None = None
+
+    @classmethod
+    def of(cls, given: Any) -> "Origin":
+        """The origin of what was passed to `compile`."""
+        if isinstance(given, str | os.PathLike):
+            path = Path(given)
+            if is_archive(path):
+                raise RelaxkitError(
+                    f"{path} is not a source to compile: read a saved model with relaxkit.load"
+                )
+            return cls(file_digest(path), lambda: _take_apart(path), path)
+        source = _take_apart(given)
+        return cls(recipes.digest(source.graph), lambda: source)
+
+    @classmethod
+    def stored_in(cls, archive: Archive) -> "Origin":
+        return cls(recipes.digest(archive.read("graph")), lambda: Source.stored_in(archive))
+
+    def is_unchanged(self) -> bool:
+        """False if the file was rewritten since its identity was taken."""
+        return not self.path or self.still_has({self.path.name: self.identity})
+
+    def still_has(self, files: Mapping[str, str]) -> bool:
+        """Whether the weight files beside the model are those that an entry was compiled from."""
+        try:
+            return not self.path or all(file_digest(self.path.parent / n) == d for n, d in files.items())
+        except RelaxkitError:
+            return False
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _take_apart(given: Any) -> Source:
+    if isinstance(given, Source):
+        return given
+    import_tvm()
+    if _is_a(given, "torch.export", "ExportedProgram") or (
+        isinstance(given, Path) and given.suffix == ".pt2"
+    ):
+        try:
+            from relaxkit.compiler.sources import torch_source
+        except ImportError as error:
+            raise RelaxkitError(f"a .pt2 file needs PyTorch: pip install torch ({error})") from error
+        return torch_source.take_apart(torch_source.load(given) if isinstance(given, Path) else given)
+    if isinstance(given, Path | bytes) or _is_a(given, "onnx", "ModelProto"):
+        from relaxkit.compiler.sources import onnx_source
+
+        return onnx_source.take_apart(given)
+    from relaxkit.compiler.sources import relax_source
+
+    if _is_a(given, "tvm", "IRModule"):
+        return relax_source.take_apart(given)
+    raise RelaxkitError(
+        "expected the path of an ONNX file or .pt2 file, a ModelProto, an IRModule or a torch.export "
+        f"program, got {type(given).__name__}"
+    )

@@ -1,0 +1,112 @@
+"""`torch.compile(model, backend="relaxkit")`, for inference on the CPU."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+import relaxkit
+from relaxkit.api import model
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.options import Options
+from relaxkit.integrations.torch.graphs import Graph, Reporter, Settings
+from relaxkit.runtime.devices import resolve_target
+from relaxkit.runtime.threads import check_threads
+
+# They choose among Inductor's ways to tune and launch, and relaxkit has one way.
+_MODES = (None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+class _NoGradient(torch.autograd.Function):
+    """Without this, a backward pass would skip the compiled part and say nothing."""
+
+    @staticmethod
+    def forward(context: Any, output: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> None:
+        raise RelaxkitError("the relaxkit backend is for inference: it computes no gradients")
+
+
+def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
+    """A mistake here is an error, where later it would look like a graph that cannot be compiled."""
+    if mode not in _MODES:
+        raise RelaxkitError(f"mode must be one of {', '.join(map(str, _MODES))}, not {mode!r}")
+    options = dict(given)
+    freeze, strict = options.pop("freeze", False), options.pop("strict", False)
+    _, *parameters = inspect.signature(model.compile).parameters.values()
+    defaults = {parameter.name: parameter.default for parameter in parameters}
+    if unknown := options.keys() - defaults.keys():
+        raise RelaxkitError(
+            f"there is no option {min(unknown)!r}; there are freeze, strict, {', '.join(defaults)}"
+        )
+    options = defaults | options
+    check_threads(options["threads"])
+    checked = Options.checked(*(options[name] for name in ("target", "precision", "disable", "extra_passes")))
+    passes = {"disable": checked.disable, "extra_passes": checked.extra_passes}
+    relaxkit.get_pipeline(resolve_target(checked.target), precision=checked.precision, **passes)
+    return Settings(bool(freeze), bool(strict), options | passes)
+
+
+def compile_graph(
+    graph: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """The entry point for `torch.compile`; `options` are those of `relaxkit.compile`, `strict` and `freeze`.
+
+    What relaxkit cannot compile runs in PyTorch, with a warning; with `strict` it is an error.
+
+    Weights are read on every call. With `freeze` they are packed once, which is faster; the model is
+    then compiled again after a change to them, unless that was made through `.data`.
+    """
+    try:
+        settings = _settings(mode, options or {})
+    except RelaxkitError as error:
+        return _raising(error)
+    reporter = Reporter(settings.strict)
+    try:
+        # AOTAutograd takes in-place changes and views of inputs out of the graph, and replays them around it.
+        with torch.no_grad():
+            backend = aot_autograd(fw_compiler=lambda aten, _: Graph(aten, settings, reporter))
+            compiled = backend(graph, example_inputs)
+    except (RestartAnalysis, SkipFrame):
+        raise
+    except Exception as error:  # The graph is valid, and only cannot be made functional.
+        reason = str(error).strip().partition("\n")[0]
+        try:
+            reporter.report(f"  a whole graph, which PyTorch cannot trace to ATen: {reason}")
+        except RelaxkitError as refusal:
+            return _raising(refusal)
+        return graph.forward
+
+    def run(*arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return compiled(*arguments)
+        with torch.no_grad():
+            outputs = compiled(*arguments)
+        trained = [argument for argument in arguments if getattr(argument, "requires_grad", False)]
+        return [
+            _NoGradient.apply(output, *trained) if trained and _is_float(output) else output
+            for output in outputs
+        ]
+
+    return run
+
+
+def _raising(error: RelaxkitError) -> Callable[..., Any]:
+    """Dynamo wraps what a backend raises, but not what its result does."""
+
+    def run(*arguments: Any) -> None:
+        raise error
+
+    return run
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

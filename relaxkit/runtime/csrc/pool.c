@@ -1,0 +1,333 @@
+/* The process's worker threads, which take over TVM's parallel launches.
+ *
+ * TVM's own pool belongs to the calling thread, pins it, spins for 180 ms after a call, hangs after
+ * fork and drops errors when it has one thread. Here a run hires workers at its first launch and
+ * keeps them to its end; runs wait their turn when the cores are taken.
+ *
+ * Each thread starts on its own share of a loop, and then takes what its neighbours have not reached
+ * from the far end of theirs: cores differ in speed from one moment to the next.
+ *
+ * Between two launches the memory would stand still. A run mostly reads the same weights in the same
+ * order as the one before it, so idle workers fetch the start of their share of the next ones.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <time.h>
+#include <tvm/ffi/c_api.h>
+#include <tvm/runtime/c_backend_api.h>
+
+enum {
+  LINGER_NS = 2000000,   /* A worker stays awake this long after a run, for the next one. */
+  SPINS_PER_YIELD = 512, /* Tens of microseconds: other processes still get the core. */
+  STACK_BYTES = 8 << 20, /* As much as a main thread has; kernels keep tiles on the stack. */
+  TASKS_PER_THREAD = 32, /* Finer tasks balance better, and each costs some tens of nanoseconds. */
+  NEIGHBOURS_HELPED = 3, /* Looking at each one costs a cache miss. */
+  REMEMBERED = 1024,     /* Weight matrices of one run. */
+  AHEAD_BYTES = 1 << 18, /* Fetched by an idle worker; they must stay in its L2. */
+  BYTES_PER_LOOK = 512,  /* Fetched from each stream between two looks for work. */
+  CACHE_LINE = 64,
+  BARRIER_STRIDE = 16,   /* The layout that TVMBackendParallelBarrier expects. */
+};
+enum { IDLE, POSTED, RUNNING };
+
+/* Read as `streams` equal parts, each of which the threads divide in order. */
+typedef struct {
+  uintptr_t start, bytes, streams;
+} Weights;
+
+/* What a worker fetches while idle. A mix of old and new values only fetches the wrong lines. */
+typedef struct {
+  atomic_uintptr_t start, bytes, stride, streams;
+} Errand;
+
+typedef struct Worker {
+  /* One cache line, which is all that moves between two cores in a launch. */
+  _Alignas(128) atomic_int state;
+  atomic_int hired;
+  _Atomic uint64_t share; /* The tasks not yet begun: the first in the low half, the end in the high. */
+  FTVMParallelLambda task;
+  void* closure;
+  TVMParallelGroupEnv env;
+  TVMFFIObjectHandle error;
+  struct Worker* teammate; /* A ring, through the calling thread. */
+  _Alignas(128) Errand errand;
+  /* Guarded by `lock`. */
+  _Alignas(128) int asleep;
+  pthread_cond_t wake;
+  struct Worker* next;
+} Worker;
+
+typedef struct {
+  Worker caller;
+  int threads, cores, members; /* There are no members until the run is admitted. */
+  int64_t iterations;          /* Of the next launch, where the kernel has said. */
+  int matrices;                /* Announced so far. */
+  Weights upcoming;
+  int* barrier;
+} Run;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t turn = PTHREAD_COND_INITIALIZER;
+static Worker* workers;
+static int busy_cores;
+static unsigned tickets, serving;
+static _Thread_local Run* current;
+static _Thread_local int in_task;
+static _Thread_local Weights history[REMEMBERED + 1];
+
+void* heap_take(size_t bytes);
+void heap_give(void* data);
+
+static void spin(unsigned* count) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+  if (++*count % SPINS_PER_YIELD == 0) sched_yield();
+}
+
+static int64_t now_ns(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
+}
+
+/* Take the first or the last task of a share; -1 if there is none. */
+static int take(Worker* owner, int last) {
+  uint64_t share = atomic_load(&owner->share);
+  while ((uint32_t)share < share >> 32) {
+    if (atomic_compare_exchange_weak(&owner->share, &share, last ? share - (1ull << 32) : share + 1))
+      return last ? (int)(share >> 32) - 1 : (int)(uint32_t)share;
+  }
+  return -1;
+}
+
+static void run_tasks(Worker* self) {
+  Worker* owner = self;
+  for (int helped = 0; helped <= NEIGHBOURS_HELPED; helped++) {
+    for (int id; (id = take(owner, helped)) >= 0;) {
+      if (self->task(id, &self->env, self->closure) && !self->error) TVMFFIErrorMoveFromRaised(&self->error);
+    }
+    if ((owner = owner->teammate) == self) break;
+  }
+}
+
+/* Do what was posted to `worker`, on whichever thread comes first. */
+static int try_task(Worker* worker) {
+  int posted = POSTED;
+  if (atomic_load_explicit(&worker->state, memory_order_relaxed) != POSTED ||
+      !atomic_compare_exchange_strong(&worker->state, &posted, RUNNING))
+    return 0;
+  run_tasks(worker);
+  atomic_store_explicit(&worker->state, IDLE, memory_order_release);
+  return 1;
+}
+
+/* Go on from `at`, if anything is left. Prefetching cannot fault, so the weights may be gone by now. */
+static int run_errand(Errand* errand, uintptr_t* at, uintptr_t* end) {
+  if (errand->start) *at = atomic_exchange(&errand->start, 0), *end = *at + errand->bytes;
+  if (*at >= *end) return 0;
+  for (uintptr_t stream = 0, streams = errand->streams, stride = errand->stride; stream < streams; stream++) {
+    for (int line = 0; line < BYTES_PER_LOOK; line += CACHE_LINE)
+      __builtin_prefetch((void*)(*at + stream * stride + line), 0, 2);
+  }
+  *at += BYTES_PER_LOOK;
+  return 1;
+}
+
+static void* work(void* argument) {
+  Worker* self = argument;
+  int64_t idle_since = 0;
+  uintptr_t fetched = 0, fetch_end = 0;
+  in_task = 1;
+  for (unsigned spins = 0;;) {
+    if (try_task(self)) {
+      idle_since = spins = 0;
+      continue;
+    }
+    if (run_errand(&self->errand, &fetched, &fetch_end)) continue;
+    spin(&spins);
+    if (spins % SPINS_PER_YIELD || atomic_load(&self->hired)) continue;
+    if (!idle_since) idle_since = now_ns();
+    if (now_ns() - idle_since < LINGER_NS) continue;
+    pthread_mutex_lock(&lock);
+    self->asleep = !self->hired;
+    while (self->asleep) pthread_cond_wait(&self->wake, &lock);
+    pthread_mutex_unlock(&lock);
+    idle_since = 0;
+  }
+  return NULL;
+}
+
+static Worker* new_worker(void) {
+  Worker* worker = aligned_alloc(_Alignof(Worker), sizeof(Worker));
+  if (!worker) return NULL;
+  *worker = (Worker){.state = IDLE};
+  pthread_cond_init(&worker->wake, NULL);
+  pthread_t thread;
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
+  sigset_t all, before; /* The process's signals must go to the application's threads. */
+  sigfillset(&all);
+  sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS), sigdelset(&all, SIGFPE), sigdelset(&all, SIGILL);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int failed = pthread_create(&thread, &attributes, work, worker);
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  pthread_attr_destroy(&attributes);
+  if (!failed) return worker;
+  free(worker);
+  return NULL;
+}
+
+/* Wait for cores, first come first served. The oldest free workers are the likeliest to be awake. */
+static void admit(Run* run) {
+  pthread_mutex_lock(&lock);
+  unsigned ticket = tickets++;
+  while (ticket != serving || (busy_cores && busy_cores + run->threads > run->cores))
+    pthread_cond_wait(&turn, &lock);
+  busy_cores += run->threads;
+  if (++serving != tickets) pthread_cond_broadcast(&turn);
+  run->caller.teammate = &run->caller, run->members = 1;
+  for (Worker** place = &workers; run->members < run->threads; place = &(*place)->next) {
+    if (!*place && !(*place = new_worker())) break;
+    Worker* worker = *place;
+    if (worker->hired) continue;
+    worker->hired = 1;
+    worker->teammate = run->caller.teammate;
+    run->caller.teammate = worker, run->members++;
+    if (worker->asleep) worker->asleep = 0, pthread_cond_signal(&worker->wake);
+  }
+  pthread_mutex_unlock(&lock);
+}
+
+static void dismiss(Run* run) {
+  pthread_mutex_lock(&lock);
+  for (Worker* worker = run->caller.teammate; worker != &run->caller; worker = worker->teammate)
+    worker->hired = 0;
+  busy_cores -= run->threads;
+  if (serving != tickets) pthread_cond_broadcast(&turn);
+  pthread_mutex_unlock(&lock);
+}
+
+/* Kernels call this just before a parallel loop. With 1, the caller runs all of the loop. */
+void relaxkit_expect(int64_t iterations) {
+  if (current && !in_task) current->iterations = iterations;
+}
+
+/* Kernels call this before they go through constant weights. */
+void relaxkit_reads(uintptr_t start, int64_t bytes, int64_t streams) {
+  Run* run = current;
+  if (!run || in_task || run->matrices == REMEMBERED) return;
+  Weights* known = history + run->matrices++;
+  run->upcoming = known->start == start ? known[1] : (Weights){0};
+  *known = (Weights){start, (uintptr_t)bytes, (uintptr_t)streams};
+}
+
+static void send_errands(Run* run) {
+  Weights next = run->upcoming;
+  uintptr_t stride = next.bytes / next.streams, share = stride / run->members, most = AHEAD_BYTES / next.streams;
+  for (Worker* worker = run->caller.teammate; worker != &run->caller; worker = worker->teammate) {
+    atomic_store_explicit(&worker->errand.bytes, share < most ? share : most, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.stride, stride, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.streams, next.streams, memory_order_relaxed);
+    atomic_store_explicit(&worker->errand.start, next.start += share, memory_order_release);
+  }
+  run->upcoming.start = 0;
+}
+
+/* Generated code gives every task the same whole number of iterations; this count leaves none empty. */
+static int count_tasks(Run* run) {
+  int64_t iterations = run->iterations, most = run->members * TASKS_PER_THREAD;
+  run->iterations = 0;
+  if (iterations <= 0 || run->members == 1) return run->members;
+  int64_t each = (iterations + most - 1) / most;
+  return (int)((iterations + each - 1) / each);
+}
+
+static int launch(FTVMParallelLambda task, void* closure, int num_task) {
+  (void)num_task; /* Generated code always leaves the number to the pool. */
+  Run* run = current;
+  if (!run || in_task || run->iterations == 1) {
+    int barrier = 0;
+    if (run && !in_task) run->iterations = 0;
+    return task(0, &(TVMParallelGroupEnv){&barrier, 1}, closure);
+  }
+  if (!run->members) admit(run);
+  uint64_t tasks = (uint64_t)count_tasks(run), first = 0;
+  Worker* worker = &run->caller;
+  for (int member = 1; member <= run->members; member++, worker = worker->teammate) {
+    uint64_t end = (tasks * member + run->members - 1) / run->members;
+    worker->task = task, worker->closure = closure, worker->env = (TVMParallelGroupEnv){run->barrier, (int)tasks};
+    atomic_store_explicit(&worker->share, end << 32 | first, memory_order_release);
+    atomic_store_explicit(&worker->state, POSTED, memory_order_release);
+    first = end;
+  }
+  if (run->upcoming.start) send_errands(run);
+  int status = 0;
+  in_task = 1;
+  for (int member = 0; member < run->members; member++, worker = worker->teammate) {
+    try_task(worker); /* A worker that is still waking, or has lost its core, holds nothing up. */
+    for (unsigned spins = 0; atomic_load_explicit(&worker->state, memory_order_acquire) != IDLE;) spin(&spins);
+    if (!worker->error) continue;
+    TVMFFIErrorSetRaised(worker->error);
+    TVMFFIObjectDecRef(worker->error);
+    worker->error = NULL, status = -1;
+  }
+  in_task = 0;
+  return status;
+}
+
+/* A task's scratch stays with its thread, in that core's cache. A whole kernel's can be large, and
+ * TVM would keep it for each calling thread for ever, so it comes from the heap. */
+static void* take_workspace(int device_type, int device, uint64_t bytes, int code, int bits) {
+  return in_task ? TVMBackendAllocWorkspace(device_type, device, bytes, code, bits) : heap_take(bytes);
+}
+
+static int give_workspace(int device_type, int device, void* data) {
+  return in_task ? TVMBackendFreeWorkspace(device_type, device, data) : (heap_give(data), 0);
+}
+
+/* relaxkit_run(threads, cores, forget, function, *arguments): call `function`, then `forget`. */
+int __tvm_ffi_relaxkit_run(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  (void)self;
+  int threads = (int)args[0].v_int64;
+  int barrier[threads * BARRIER_STRIDE];
+  for (int task = 0; task < threads; task++) barrier[task * BARRIER_STRIDE] = 0;
+  Run run = {.threads = threads, .cores = (int)args[1].v_int64, .barrier = barrier};
+  Run* outer = current; /* A model called from inside a model shares its turn. */
+  if (!outer) current = &run;
+  int status = TVMFFIFunctionCall(args[3].v_obj, args + 4, count - 4, result);
+  current = outer;
+  if (run.members) dismiss(&run);
+  TVMFFIAny nothing = {0};
+  if (!status) status = TVMFFIFunctionCall(args[2].v_obj, NULL, 0, &nothing);
+  if (nothing.type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(nothing.v_obj);
+  return status;
+}
+
+/* Point the hooks of a loaded kernel library here. Other TVM code in the process is not touched. */
+int relaxkit_adopt(const char* path) {
+  void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD), **hook;
+  if (!library) return -1;
+  if ((hook = dlsym(library, "__TVMBackendParallelLaunch"))) *hook = (void*)launch;
+  if ((hook = dlsym(library, "__TVMBackendAllocWorkspace"))) *hook = (void*)take_workspace;
+  if ((hook = dlsym(library, "__TVMBackendFreeWorkspace"))) *hook = (void*)give_workspace;
+  return dlclose(library);
+}
+
+/* Only the forking thread lives on in a child, which starts its own workers when it needs them. */
+static void start_afresh(void) {
+  pthread_mutex_init(&lock, NULL);
+  pthread_cond_init(&turn, NULL);
+  workers = NULL;
+  busy_cores = tickets = serving = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, start_afresh); }

@@ -1,0 +1,199 @@
+"""The .rkx container: a header, named sections and a JSON manifest, with every byte under a checksum."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import secrets
+import stat
+import struct
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.storage.manifest import Manifest
+
+MAGIC = b"\x89RKX\r\n\x1a\n"
+FORMAT_VERSION = 1
+# Magic, format version, and the manifest's CRC-32, offset and size. The manifest ends the file.
+_HEADER = struct.Struct("<8sIIQQ")
+_STEP = 1 << 20  # Checksummed while still in the cache.
+_KEPT_IN_MEMORY = 1 << 20  # A smaller file does not hold a descriptor.
+
+# What fields of the wrong form raise as they are used.
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
+
+Sections = Iterable[tuple[str, Any]]
+
+
+def write(file: IO[bytes], manifest: dict[str, Any], sections: Sections) -> None:
+    """Write an archive. Each section is a name and a flat buffer of bytes."""
+    file.write(bytes(_HEADER.size))
+    index = {}
+    for name, data in sections:
+        index[name] = [file.tell(), len(data), zlib.crc32(data)]
+        file.write(data)
+    text = json.dumps(manifest | {"sections": index}).encode()
+    header = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), file.tell(), len(text))
+    file.write(text)
+    file.seek(0)
+    file.write(header)
+    file.flush()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` only if the block completes."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("x+b") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def is_archive(path: Any) -> bool:
+    """Whether `path` is named or begins as a saved model."""
+    if not isinstance(path, str | os.PathLike):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return Path(path).suffix == ".rkx"
+
+
+class Archive:
+    """An open archive. It holds its own descriptor, so the file may be replaced or deleted meanwhile."""
+
+    def __init__(self, content: IO[bytes], name: str) -> None:
+        self.name = name
+        # Set for a cache entry: one found damaged, however late, is deleted and so made again.
+        self.disposable = False
+        self._memory: bytes | None = None
+        size = content.seek(0, os.SEEK_END)
+        if isinstance(content, io.BytesIO):
+            self._memory = content.getvalue()
+        elif size <= _KEPT_IN_MEMORY or not hasattr(os, "preadv"):
+            content.seek(0)
+            self._memory = content.read()
+        else:
+            self._descriptor = os.dup(content.fileno())
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self.fields, self._index = self._read_manifest(size)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Archive":
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise RelaxkitError(f"cannot read {path}: it is not a file")
+            with open(path, "rb") as file:
+                return cls(file, os.fspath(path))
+        except (OSError, ValueError) as error:
+            raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        """`fields`, for an archive that holds a model."""
+        try:
+            return Manifest.from_json(self.fields)
+        except MALFORMED as error:
+            raise self.damaged(f"the manifest is malformed ({error!r})") from error
+
+    def damaged(self, reason: str) -> RelaxkitError:
+        if self.disposable:
+            reason += "; compile the model again"
+            with contextlib.suppress(OSError):
+                os.unlink(self.name)
+        return RelaxkitError(f"{self.name} is damaged: {reason}")
+
+    def _read_manifest(self, file_size: int) -> tuple[dict[str, Any], dict[str, list[int]]]:
+        header = bytearray(min(_HEADER.size, file_size))
+        self._fill(memoryview(header), 0)
+        if not header.startswith(MAGIC):
+            raise RelaxkitError(f"{self.name} is not a relaxkit model: it does not start as a .rkx file does")
+        if len(header) < _HEADER.size:
+            raise self.damaged("it is cut short")
+        _, version, checksum, offset, size = _HEADER.unpack(header)
+        if version != FORMAT_VERSION:
+            raise RelaxkitError(
+                f"{self.name} has format version {version}, and this relaxkit reads {FORMAT_VERSION}: "
+                "it is damaged, or needs a newer relaxkit"
+            )
+        if offset + size != file_size:
+            raise self.damaged(f"it has {file_size} bytes and should have {offset + size}")
+        text = bytearray(size)
+        if self._fill(memoryview(text), offset) != checksum:
+            raise self.damaged("the manifest fails its checksum")
+        try:
+            manifest = json.loads(text)
+            index = manifest.pop("sections")
+            end = _HEADER.size
+            for start, length, _ in index.values():
+                if type(start) is not int or type(length) is not int or start != end or length < 0:
+                    raise ValueError("the sections do not follow one another")
+                end += length
+            if end != offset:
+                raise ValueError("the sections do not fill the file")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise self.damaged(f"the manifest is malformed ({error})") from error
+        return manifest, index
+
+    def _fill(self, buffer: memoryview, offset: int, checksum: int = 0) -> int:
+        """Fill `buffer` from `offset`, and return the running checksum."""
+        done = 0
+        while done < len(buffer):
+            piece = buffer[done : done + _STEP]
+            if self._memory is not None:
+                data = memoryview(self._memory)[offset + done : offset + done + len(piece)]
+                piece[: len(data)], count = data, len(data)
+            else:
+                try:
+                    count = os.preadv(self._descriptor, [piece], offset + done)
+                except OSError as error:
+                    raise RelaxkitError(f"cannot read {self.name}: {error.strerror}") from error
+            if not count:
+                raise self.damaged("it is cut short")
+            checksum = zlib.crc32(piece[:count], checksum)
+            done += count
+        return checksum
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._index
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
+    def _entry(self, name: str) -> list[int]:
+        if name not in self._index:
+            raise self.damaged(f"it lacks the section {name!r}")
+        return self._index[name]
+
+    def read_into(self, name: str, buffer: Any) -> None:
+        """Fill a flat buffer of the section's size, and check it."""
+        offset, size, checksum = self._entry(name)
+        if len(buffer) != size or self._fill(memoryview(buffer), offset) != checksum:
+            raise self.damaged(f"the section {name!r} fails its checksum")
+
+    def read(self, name: str) -> bytes:
+        """A section, checked."""
+        buffer = bytearray(self._entry(name)[1])
+        self.read_into(name, buffer)
+        return bytes(buffer)
+
+    def verify(self) -> None:
+        """Check every section."""
+        scratch = memoryview(bytearray(_STEP))
+        for name, (offset, size, expected) in self._index.items():
+            checksum = 0
+            for done in range(0, size, _STEP):
+                checksum = self._fill(scratch[: size - done], offset + done, checksum)
+            if checksum != expected:
+                raise self.damaged(f"the section {name!r} fails its checksum")

@@ -1,0 +1,136 @@
+"""Compiled models on disk, found again by a key. Nothing that goes wrong here stops a compilation."""
+
+import contextlib
+import importlib.metadata
+import io
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import relaxkit
+from relaxkit.base import cpu
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.storage import archive as rkx
+from relaxkit.storage.archive import Archive
+from relaxkit.storage.recipes import digest
+
+_DEFAULT_MEGABYTES = 8192
+_ABANDONED_AFTER_SECONDS = 3600  # A partial file this old belongs to a process that was killed.
+_SUFFIX = ".entry"
+# The folder, inside the cache's, of the many small entries that models share.
+KERNELS = "kernels"
+
+
+def _code_digest() -> str:
+    """Changes with relaxkit's own source, also between two releases."""
+    root = Path(relaxkit.__file__).parent
+    files = sorted(
+        Path(folder, name)
+        for folder, _, names in os.walk(root, followlinks=True)
+        for name in names
+        if name.endswith((".py", ".c"))
+    )
+    return digest(b"\0".join(file.read_bytes() for file in files))
+
+
+# What must be the same for compiled code, and the recipes of its weights, to be used again.
+VERSIONS = {
+    "relaxkit": relaxkit.__version__,
+    "relaxkit_code": _code_digest(),
+    "tvm": importlib.metadata.version("apache-tvm"),
+    "tvm_ffi": importlib.metadata.version("apache-tvm-ffi"),
+    "system": sys.platform,
+}
+
+
+def size_limit() -> int:
+    """The most bytes that the cache may hold; 0 switches it off."""
+    text = os.environ.get("RELAXKIT_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    try:
+        return max(0, int(float(text) * 2**20))
+    except (ValueError, OverflowError):
+        raise RelaxkitError(f"RELAXKIT_CACHE_MB must be a number of megabytes, got {text!r}") from None
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("RELAXKIT_CACHE_DIR"):
+        return Path(chosen)
+    default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(default), "relaxkit")
+
+
+def key_for(*parts: Any) -> str:
+    libraries = [importlib.metadata.version(name) for name in ("numpy", "onnx")]
+    return digest(json.dumps([VERSIONS, libraries, cpu.identity(), parts]).encode())
+
+
+def find(key: str, within: str = "") -> Archive | None:
+    path = folder() / within / (key + _SUFFIX)
+    try:
+        # An entry is native code, so another user's is not run.
+        if hasattr(os, "geteuid") and path.stat().st_uid not in (0, os.geteuid()):
+            return None
+        entry = Archive.open(path)
+    except (OSError, RelaxkitError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    entry.disposable = True
+    return entry
+
+
+def make_room(needed: int) -> None:
+    """Delete the entries used longest ago, and what killed processes left."""
+    files = []
+    for path in (*folder().iterdir(), *(folder() / KERNELS).glob("*")):
+        if path.suffix in (_SUFFIX, ".partial"):
+            with contextlib.suppress(OSError):
+                files.append((path.stat(), path))
+    excess = needed + sum(status.st_size for status, _ in files) - size_limit()
+    for status, path in sorted(files, key=lambda file: file[0].st_mtime):
+        abandoned = path.suffix != _SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
+        if excess > 0 or abandoned:
+            excess -= status.st_size
+            path.unlink(missing_ok=True)
+
+
+def store(key: str | None, manifest: dict[str, Any], sections: Mapping[str, Any]) -> Archive:
+    """Write an archive into the cache; without a key, or if that fails, spill it."""
+    size = sum(map(len, sections.values()))
+    # If relaxkit was edited while this process ran, the result belongs to neither version.
+    if key and size <= size_limit() and _code_digest() == VERSIONS["relaxkit_code"]:
+        with contextlib.suppress(OSError):
+            folder().mkdir(0o700, parents=True, exist_ok=True)
+            make_room(size)
+            path = folder() / (key + _SUFFIX)
+            with rkx.replacing(path) as file:
+                rkx.write(file, manifest, sections.items())
+                entry = Archive(file, str(path))
+            make_room(0)
+            return entry
+    return spill(lambda file: rkx.write(file, manifest, sections.items()), "the compiled model")
+
+
+def keep_small(key: str, sections: Mapping[str, Any]) -> None:
+    """Write an entry into KERNELS. Whoever writes these makes room afterwards, once for all of them."""
+    with contextlib.suppress(OSError):
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        (folder() / KERNELS).mkdir(0o700, exist_ok=True)
+        with rkx.replacing(folder() / KERNELS / (key + _SUFFIX)) as file:
+            rkx.write(file, {}, sections.items())
+
+
+def spill(write: Callable[[IO[bytes]], object], name: str) -> Archive:
+    """The archive that `write` writes, kept in a nameless file or, failing that, in memory."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
+        write(file)
+        file.flush()
+        return Archive(file, name)
+    memory = io.BytesIO()
+    write(memory)
+    return Archive(memory, name)

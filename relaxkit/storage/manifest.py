@@ -1,0 +1,83 @@
+"""What an archive says about its model. The fields' names are those of the .rkx format."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from relaxkit.base.signature import TensorSpec, specs_from_json
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The model as its source declares it. `optional` inputs have a default."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    optional: tuple[TensorSpec, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    # Ends the message of a check that a dimension of 1 may fail, though the source would broadcast it.
+    broadcast_hint: str | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The inputs whose values or shapes must be known before there can be a program."""
+
+    values: list[str]
+    shapes: list[str]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Code:
+    """One compilation. `fresh` tells for each output whether it lies in memory of its own."""
+
+    device: str
+    architecture: str
+    features: list[str]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    fresh: list[bool]
+    notes: Any
+    weights: list[dict[str, Any]]
+    recipes: dict[str, Any]
+    link_error: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    kind: str
+    tensors: list[str]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """It has a `program` or `needs`. A variant has no `source`: its model holds that."""
+
+    versions: dict[str, str]
+    options: dict[str, Any]
+    extra_passes: int
+    interface: Interface
+    program: Code | None
+    needs: Needs | None
+    source: StoredSource | None = None
+    # The digest of each file that was read for the source, by path from the model's folder.
+    files: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
+        """Raises KeyError, TypeError or the like if the fields are malformed."""
+        kinds = {"interface": Interface, "program": Code, "needs": Needs, "source": StoredSource}
+        parts = {name: fields.get(name) and kind(**_with_specs(fields[name])) for name, kind in kinds.items()}
+        manifest = cls(**{**fields, **parts})
+        if not (manifest.interface and (manifest.program or manifest.needs)):
+            raise ValueError("it describes no model")
+        return manifest
+
+
+def _with_specs(fields: Mapping[str, Any]) -> dict[str, Any]:
+    lists = ("inputs", "outputs", "optional")
+    return {name: specs_from_json(value) if name in lists else value for name, value in fields.items()}
