@@ -191,7 +191,11 @@ def scratch(name: str, size: Dim, dtype: str = "float32") -> Buffer:
     """Temporary memory: on the stack under 1 KiB, else from TVM's pool for this thread."""
     memory = T.alloc_buffer([as_expr(size)], dtype)
     # Behind an alias, TVM cannot shrink it to the accesses that it sees; subroutines make others.
-    return alias(name, memory.data, size, dtype)
+    buffer = alias(name, memory.data, size, dtype)
+    # TVM overlays a buffer that is first used in a loop on one that is last used there, if it sees no
+    # access that forbids it; and it sees none through an alias. So the first use is here.
+    store(buffer, 0, tirx.const(0, dtype))
+    return buffer
 
 
 class Variable:

@@ -41,7 +41,7 @@ def _sources(node: Node) -> list[Node]:
     if node.op == "getitem":
         return node.args[0].args
     if node.op == "reshape" and node.args[0].op == "permute_dims" and node.args[0].args[0].op == "reshape":
-        return node.args[0].args[0].args[:1]
+        return [node.args[0].args[0].args[0], node.args[0]]
     return node.args
 
 
@@ -73,7 +73,7 @@ class _Converter:
             "concat": self._concat,
             "getitem": self._split,
             "pad": self._pad,
-            "reshape": self._shuffle,
+            "reshape": self._reshape,
             "strided_slice": self._slice,
             "take": self._take,
             "image.resize2d": self._resize,
@@ -175,6 +175,17 @@ class _Converter:
         attrs = node.attrs
         widths = [attrs.pad_width[2 * axis + side] for axis in _order(len(node.shape)) for side in (0, 1)]
         return relax.op.nn.pad(self._input(node), widths, attrs.pad_mode, attrs.pad_value)
+
+    def _reshape(self, node: Node) -> Expr:
+        x = node.args[0]
+        if (
+            x in self.converted
+            and len(x.shape) == len(node.shape)
+            and same_shape(x.shape[:2], node.shape[:2])
+        ):
+            # Only the pixels are regrouped, or their sizes spelt another way.
+            return relax.op.reshape(self._input(node), _shape(node, _order(len(node.shape))))
+        return self._shuffle(node) if _sources(node)[0] in self.converted else None
 
     def _shuffle(self, node: Node) -> Expr:
         """Axes are cut up, reordered and joined: a pixel or channel shuffle, or a transposed convolution."""

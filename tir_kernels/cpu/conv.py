@@ -1,5 +1,7 @@
 """Convolution as a product whose rows are output pixels, read in place from a channel-last image."""
 
+from dataclasses import dataclass
+
 import tvm
 from tvm import tirx
 
@@ -10,7 +12,7 @@ from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.product import Depth, block_words, multiply
 from relaxkit.tir_kernels.cpu.writer import Writer
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, product, unravel
+from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, product, same, unravel
 from relaxkit.tir_kernels.formula import Epilogue
 from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, define, either, serial, store
 from relaxkit.tir_kernels.specs import Window
@@ -30,18 +32,38 @@ def supports(math: Arithmetic, window: Window) -> bool:
     return window.dilation[1] == 1 or not isinstance(math, Blockwise)
 
 
-def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "float32") -> tvm.IRModule:
+@dataclass(frozen=True)
+class Plan:
+    """The choices that follow from the numbers of channels, for a kernel that is not told those."""
+
+    groups: int
+    tile: Tile
+    # Whether a panel's whole depth stays in the cache.
+    one_block: bool
+
+    @staticmethod
+    def fitting(math: Arithmetic, window: Window) -> "Plan":
+        groups = merged_groups(math.machine, window)
+        tile = Tile.fitting(math, window.out_channels // groups)
+        total = product(window.kernel) * math.right_words(window.channels // groups)
+        return Plan(groups, tile, total <= block_words(tile))
+
+
+def conv(
+    math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "float32", plan: Plan | None = None
+) -> tvm.IRModule:
     """main(x, packed weights, *operands, out): dense, pointwise, grouped, strided and dilated forms.
 
     For bytes, x's zero point follows the weights: it is what the image is padded with.
     """
-    groups = merged_groups(math.machine, window)
+    plan = plan or Plan.fitting(math, window)
+    groups, tile = plan.groups, plan.tile
     inputs, outputs = window.channels // groups, window.out_channels // groups
-    tile, pixel_words = Tile.fitting(math, outputs), math.left_words(inputs)
+    pixel_words = math.left_words(inputs)
     height, width = (
         size + a + b for size, a, b in zip(window.size, window.before, window.after, strict=True)
     )
-    panels, depth = ceil_div(outputs, tile.width), _depth(tile, window, inputs, width)
+    panels, depth = ceil_div(outputs, tile.width), _depth(plan, window, inputs, width)
     with Kernel() as kernel:
         image = kernel.input("x", window.in_shape, dtype)
         weights = kernel.input("weights", (groups, panels, depth.total, tile.width), math.word)
@@ -63,7 +85,7 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
             return (group * window.batch * height * width + (row if is_pointwise else pixel)) * pixel_words
 
         # Groups that end with a panel are one product, whose panels read different images.
-        joined = groups if outputs % tile.width == 0 else 1
+        joined = groups if groups > 1 and outputs % tile.width == 0 else 1
         multiply(
             tile,
             batches=groups // joined,
@@ -81,8 +103,8 @@ def conv(math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "flo
     return kernel.module
 
 
-def _depth(tile: Tile, window: Window, inputs: int, width: Dim) -> Depth:
-    math, (rows, columns) = tile.arithmetic, window.kernel
+def _depth(plan: Plan, window: Window, inputs: Dim, width: Dim) -> Depth:
+    math, (rows, columns) = plan.tile.arithmetic, window.kernel
     tap, pixel = math.right_words(inputs), math.left_words(inputs)
     total, line = rows * columns * tap, width * pixel * window.dilation[0]
     if isinstance(math, Blockwise):
@@ -91,8 +113,8 @@ def _depth(tile: Tile, window: Window, inputs: int, width: Dim) -> Depth:
     if columns > 1 and window.dilation[1] > 1:
         return Depth(total, tap, columns, pixel * window.dilation[1], rows, line)
     if rows == 1:
-        return Depth.contiguous(total * math.per_step, tile)
-    if total <= block_words(tile):  # The taps of one row of the window are neighbours.
+        return Depth(total, total) if plan.one_block else Depth.contiguous(total * math.per_step, plan.tile)
+    if plan.one_block:  # The taps of one row of the window are neighbours.
         return Depth(total, columns * tap, rows, line)
     return Depth(total, columns * tap, blocks=rows, block_stride=line)
 
@@ -104,6 +126,7 @@ def _staged(
     channels, inputs, (rows, columns) = window.channels, window.channels // groups, window.size
     words, lines, left = math.left_words(inputs), window.batch * height, window.before[1]
     pixel = words * math.elements_per_word
+    whole = same(pixel % math.lanes, 0)
     staged = math.staging_buffer(groups * lines * width * words)
     for line in tasks(lines, lines * width * channels):
         n, y = unravel(line, [window.batch, height])
@@ -115,7 +138,7 @@ def _staged(
                 for first, count in (
                     [(0, left), (left + columns, window.after[1])] if is_image else [(0, width)]
                 ):
-                    for i in elements(count * pixel, math.lanes, pixel % math.lanes == 0):
+                    for i in elements(count * pixel, math.lanes, whole):
                         store(staged, (start + first) * pixel + i, fill)
                 if is_image and math.word == "float32" and groups == 1:
                     math.stage(image, source, columns * channels, staged, (start + left) * words)

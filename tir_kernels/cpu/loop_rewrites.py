@@ -1,5 +1,6 @@
 """Things that a schedule cannot say, done to the loops after it."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -40,22 +41,36 @@ def _split_at_seams(loop: tirx.For) -> tirx.Stmt:
     pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
     axis = next((axis.var for axis, value in pairs if value.same_as(loop.loop_var)), None)
 
+    @functools.cache
+    def seam_of(condition: Any) -> int | None:
+        test = simplify(condition)
+        is_seam = isinstance(test, tirx.LE) and isinstance(test.a, tirx.IntImm) and test.b.same_as(axis)
+        return test.a.value if is_seam else None
+
     def seam(call: tvm.ir.Call) -> int | None:
         """Where the call chooses by `seam <= axis`."""
-        test = simplify(call.args[0]) if getattr(call.op, "name", "").endswith("if_then_else") else None
-        is_seam = isinstance(test, tirx.LE) and isinstance(test.a, tirx.IntImm) and test.b.same_as(axis)
-        return test.a.value if test is not None and is_seam else None
+        return seam_of(call.args[0]) if getattr(call.op, "name", "").endswith("if_then_else") else None
 
     def part(start: int, end: int) -> tirx.Stmt:
-        def decide(call: tvm.ir.Call) -> Any:
-            return call if (at := seam(call)) is None else call.args[1 if at <= start else 2]
+        def decide(call: tvm.ir.Call, mutator: Any) -> Any:
+            if (at := seam(call)) is None:
+                return mutator.default_mutate(call)
+            return mutator.mutate(call.args[1 if at <= start else 2])
 
-        body = tvm_ffi.structural_map(realize, (tvm.ir.Call, decide))
+        # The block's regions name every part, which would make the size of the loops quadratic.
+        block = realize.block
+        store = tvm_ffi.structural_mutate(block.body, [(tvm.ir.Call, decide)])
+        read = {load.source for load in find_all(store, tvm.ir.TensorLoad)}
+        reads = [region for region in block.reads if region.source in read]
+        block = s_tir.SBlock(
+            block.iter_vars, reads, block.writes, block.name_hint, store, annotations=block.annotations
+        )
+        body = s_tir.SBlockRealize(realize.iter_values, realize.predicate, block)
         bounds = (tirx.IntImm(loop.extent.ty.dtype, bound) for bound in (start, end - start))
         return _renewed(tirx.For(loop.loop_var, *bounds, loop.kind, body))
 
     seams = {at for call in find_all(realize, tvm.ir.Call) if (at := seam(call)) and 0 < at < extent}
-    if not seams or realize.block.alloc_buffers:
+    if not (seams and isinstance(realize.block.body, tirx.BufferStore)) or realize.block.init is not None:
         return loop
     return tirx.SeqStmt([part(*ends) for ends in itertools.pairwise([0, *sorted(seams), extent])])
 

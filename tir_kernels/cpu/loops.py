@@ -1,6 +1,6 @@
 """The loops that every CPU kernel is made of. Each yields once for each copy of the body it needs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -18,9 +18,9 @@ POOL_NOTICE = "relaxkit.pool_notice"
 SMALL_WORK = "relaxkit.small_work"
 
 
-def reaches(size: Dim, bound: int) -> Any:
+def reaches(size: Dim, bound: Dim) -> Any:
     """Whether `size` >= `bound`, to choose a form: a bool where any run-time shape gives that answer."""
-    if is_static(size):
+    if is_static(size) or not is_static(bound):
         return size >= bound
     smallest = simplify(tvm_ffi.structural_map(size, (tirx.Var, lambda var: tirx.const(1, var.ty.dtype))))
     return True if is_static(smallest) and smallest >= bound else size >= bound
@@ -46,6 +46,19 @@ def tasks(count: Dim, work: Dim) -> Iterator[Expr]:
                 yield task
 
 
+def coordinates(task: Expr, extents: Sequence[Dim]) -> list[Dim]:
+    """Where a task lies in a row-major grid. Nothing is negative, which TVM's floor division cannot know."""
+    found: list[Dim] = []
+    for extent in reversed(extents[1:]):
+        if same(extent, 1):
+            found.append(0)
+        else:
+            rest = define("rest", tirx.truncdiv(task, as_expr(extent)))
+            found.append(define("at", task - rest * extent))
+            task = rest
+    return [0 if same(extents[0], 1) else task, *reversed(found)]
+
+
 def announce_weights(start: Expr, words: Dim, streams: int = 1) -> None:
     """Say that the next tasks go in order through each of `streams` equal parts of these constant weights.
 
@@ -61,7 +74,7 @@ def elements(count: Dim, lanes: int, whole: bool = False) -> Iterator[Expr]:
     if not (is_static(count) and count < lanes):
         with serial(count // lanes) as vector, vectorized(lanes) as lane:
             yield vector * lanes + lane
-    if not (whole or (is_static(count) and count % lanes == 0)):
+    if not (whole or same(count % lanes, 0)):
         with serial(count % lanes) as rest:
             yield count // lanes * lanes + rest
 

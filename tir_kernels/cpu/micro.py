@@ -118,7 +118,7 @@ class Tile:
 class RowSplit:
     """`total` rows in the fewest tiles, of nearly equal heights: a very low tile would run slowly."""
 
-    def __init__(self, total: Dim, most_rows: int) -> None:
+    def __init__(self, total: Dim, most_rows: Dim) -> None:
         self.count = define("tiles", ceil_div(total, most_rows))
         self._low = define("low", total // most(self.count, 1))
         self._taller = define("taller", total - self._low * self.count)

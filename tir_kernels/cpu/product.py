@@ -5,13 +5,13 @@ stays in L2 while they prefetch the next; so each thread reads its own share of 
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import elements, tasks
+from relaxkit.tir_kernels.cpu.loops import coordinates, elements, tasks
 from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.cpu.writer import Writer
 from relaxkit.tir_kernels.dims import (
@@ -24,7 +24,6 @@ from relaxkit.tir_kernels.dims import (
     most,
     product,
     same,
-    unravel,
 )
 from relaxkit.tir_kernels.script import Buffer, Expr, address, define, scratch, serial, store, when
 
@@ -36,6 +35,7 @@ _COLUMNS_ABREAST = 128
 _WORDS_PER_TASK = 32768
 # A product takes as long as streaming one element does for every this many multiplications.
 _PRODUCTS_PER_ELEMENT = 16
+_COMPUTED_ONCE = ("total", "run", "blocks", "block_stride")
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ class Depth:
                 total, math.steps, ceil_div(values, math.block), math.left_words(1), header=math.right_header
             )
         blocks = most(ceil_div(total, deepest), 1)
-        run = ceil_div(total, blocks) if is_static(total) else deepest
+        run = ceil_div(total, blocks)
         return Depth(total, run, blocks=blocks, block_stride=run)
 
 
@@ -95,46 +95,52 @@ def multiply(
     and the epilogue gets them all.
     """
     part = tile.width // products
-    panels = ceil_div(columns, part)
-    width, one_block = tile.width, same(depth.blocks, 1)
+    panels, width, one_block = define("panels", ceil_div(columns, part)), tile.width, same(depth.blocks, 1)
+    depth = replace(depth, **{name: define(name, getattr(depth, name)) for name in _COMPUTED_ONCE})
     panel_words, block_steps = depth.total * width, (depth.header + depth.run) * depth.segments
-    split, abreast = RowSplit(rows, tile.rows), _panels_abreast(tile, depth, panels)
-    per_task = _tiles_per_task(tile, depth, abreast)
-    single = per_task == 1
-    bands = define("bands", most(ceil_div(rows, _band_rows(tile, panels * panel_words)), 1))
+    split = RowSplit(rows, tile.rows)
+    abreast = define("abreast", _panels_abreast(tile, depth, panels) if one_block else 1)
+    per_task = define("per_task", _tiles_per_task(tile, depth, abreast) if one_block else _TILES_PER_BLOCK)
+    single, slots = same(per_task, 1), abreast if one_block else per_task
+    band_rows = define("band_rows", _band_rows(tile, panels * panel_words))
+    bands = define("bands", most(ceil_div(rows, band_rows), 1))
     groups = define("groups", ceil_div(split.count, bands * per_task))
 
     # Fewer than four rows take as long as four: the weights must still be read.
     work = batches * panels * width * choose(rows > 0, most(rows, 4), 0) * most(depth.total, 16)
     # A convolution's groups share the cache lines of each output pixel, so they take a band of rows together.
-    rows_first = is_static(batches * panels * panel_words) and _fits_cache(
-        tile, batches * panels * panel_words
-    )
-    extents = [*([bands, batches] if rows_first else [batches, bands]), ceil_div(panels, abreast), groups]
+    all_words = batches * panels * panel_words
+    rows_first = is_static(all_words) and _fits_cache(tile, all_words)
+    stripes = define("stripes", ceil_div(panels, abreast))
+    extents = [*([bands, batches] if rows_first else [batches, bands]), stripes, groups]
     for task in tasks(product(extents), work // _PRODUCTS_PER_ELEMENT):
-        batch, band, stripe, group = (define("at", i) for i in unravel(task, extents))
+        batch, band, stripe, group = coordinates(task, extents)
         batch, band = (band, batch) if rows_first else (batch, band)
         share, first_panel = band * groups + group, stripe * abreast
         first = define("first", share if single else share * split.count // (bands * groups))
         last = least(share + 1, split.count) if single else (share + 1) * split.count // (bands * groups)
         count = define("count", last - first)
         across = (
-            abreast if same(panels % abreast, 0) else define("across", least(abreast, panels - first_panel))
+            abreast
+            if same(abreast, 1) or (is_static(panels, abreast) and panels % abreast == 0)
+            else define("across", least(abreast, panels - first_panel))
         )
         weights = define("weights", batch_offset(batch) + first_panel * panel_words)
         sharers = groups * per_task if one_block else most(count, 1)
         ahead_step = define("ahead_step", least(ceil_div(4 * width, sharers), 64 * tile.prefetches))
         tile_size = tile.rows * width
-        sums = scratch("sums", (abreast if one_block else per_task) * tile_size, tile.arithmetic.result)
+        sums = scratch(
+            "sums", (slots if is_static(slots) else _most_abreast(tile)) * tile_size, tile.arithmetic.result
+        )
         offsets = scratch("offsets", tile.rows, "int64")
 
         with serial(depth.blocks) as block, serial(count) as t:
             start, height = define("start", split.start(first + t)), split.height(first + t)
             with serial(height) as i:
                 store(offsets, i, row_offset(batch, start + i))
-                with when(block == as_expr(depth.blocks - 1)):
+                with when(block == as_expr(depth.blocks - 1)), serial(across) as p:
                     row, column = place(batch, start + i)
-                    writer.prefetch(row, column + first_panel * part, abreast * part)
+                    writer.prefetch(row, column + (first_panel + p) * part, part)
             slot = 0 if one_block else t
             here = weights + block * block_steps * width
             run = depth.run if depth.segments > 1 else least(depth.run, depth.total - block * depth.run)
@@ -167,24 +173,26 @@ def panel_sums(
     tile: Tile, products: int, columns: Dim, panel: Dim, sums: Buffer, start: Dim
 ) -> Iterator[tuple[Dim, list[Expr]]]:
     """Each of the `columns` that lies in a panel, with its sums from one row of a tile."""
-    part, lanes, static = tile.width // products, tile.arithmetic.lanes, is_static(columns)
-    kept = part if static and columns % part == 0 else define("kept", least(part, columns - panel * part))
-    for j in elements(kept, lanes, static and columns % lanes == 0):
+    part, lanes = tile.width // products, tile.arithmetic.lanes
+    kept = part if same(columns % part, 0) else define("kept", least(part, columns - panel * part))
+    for j in elements(kept, lanes, same(columns % lanes, 0)):
         yield panel * part + j, [sums[start + n * part + j] for n in range(products)]
 
 
-def _panels_abreast(tile: Tile, depth: Depth, panels: Dim) -> int:
+def _most_abreast(tile: Tile) -> int:
+    return max(_COLUMNS_ABREAST // tile.width, 1)
+
+
+def _panels_abreast(tile: Tile, depth: Depth, panels: Dim) -> Dim:
     """Panels that share a tile's rows while those are in L1, and the work of finding them."""
-    if not (same(depth.blocks, 1) and is_static(panels, depth.total) and panels):
-        return 1
-    fitting = min(block_words(tile) // max(depth.total, 1), _COLUMNS_ABREAST // tile.width)
-    return ceil_div(panels, ceil_div(panels, max(fitting, 1)))
+    fitting = define(
+        "fitting", least(most(block_words(tile) // most(depth.total, 1), 1), _most_abreast(tile))
+    )
+    return most(ceil_div(panels, define("stripes", most(ceil_div(panels, fitting), 1))), 1)
 
 
-def _tiles_per_task(tile: Tile, depth: Depth, abreast: int) -> int:
-    if not same(depth.blocks, 1):
-        return _TILES_PER_BLOCK
-    return min(max(_WORDS_PER_TASK // max(depth.total * tile.width * abreast, 1), 1), 8)
+def _tiles_per_task(tile: Tile, depth: Depth, abreast: Dim) -> Dim:
+    return least(most(_WORDS_PER_TASK // most(depth.total * tile.width * abreast, 1), 1), 8)
 
 
 def _fits_cache(tile: Tile, weight_words: Dim) -> Any:

@@ -10,22 +10,35 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tvm
 from tvm import tirx
+from tvm.tirx.script import builder as T
 
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, load, reaches, splat, tasks, unseen
+from relaxkit.tir_kernels.cpu.loops import (
+    CACHE_LINE,
+    coordinates,
+    elements,
+    load,
+    reaches,
+    splat,
+    tasks,
+    unseen,
+)
 from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
 from relaxkit.tir_kernels.cpu.product import Depth, multiply
 from relaxkit.tir_kernels.cpu.writer import Writer
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, least, product, unravel
+from relaxkit.tir_kernels.dims import Dim, ceil_div, choose, is_static, least, product
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import (
     Buffer,
     Expr,
     Kernel,
+    Subroutine,
     Variable,
     address,
+    call,
     define,
     either,
+    pointer_argument,
     scratch,
     serial,
     span,
@@ -80,9 +93,11 @@ def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.round(image / scales, 12), evaluation(3) * scales, evaluation(side).T
 
 
-def winograd(math: Arithmetic, window: Window, side: int, epilogue: Epilogue) -> tvm.IRModule:
-    """main(x, packed weights, *operands, out)."""
-    layer = _Layer(math, window, side)
+def winograd(
+    math: Arithmetic, window: Window, side: int, epilogue: Epilogue, tile: Tile | None = None
+) -> tvm.IRModule:
+    """main(x, packed weights, *operands, out). Symbolic channels need the weights' `tile`."""
+    layer = _Layer(tile or Tile.fitting(math, window.out_channels), window, side)
     with Kernel() as kernel:
         image = kernel.input("x", window.in_shape)
         weights = kernel.input(
@@ -96,16 +111,17 @@ def winograd(math: Arithmetic, window: Window, side: int, epilogue: Epilogue) ->
 
 
 class _Layer:
-    def __init__(self, math: Arithmetic, window: Window, side: int) -> None:
+    def __init__(self, tile: Tile, window: Window, side: int) -> None:
+        math = tile.arithmetic
         self.math, self.window, self.side, self.points = math, window, side, (side + 2) ** 2
-        self.tile, self.words = Tile.fitting(math, window.out_channels), math.left_words(window.channels)
+        self.tile, self.words = tile, math.left_words(window.channels)
         self.panels = ceil_div(window.out_channels, self.tile.width)
         self.point_words = self.panels * self.words * self.tile.width
         self.grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
         self.patches = product(self.grid)
         # Every band reads all the weights. From beyond L2, wider vectors need more patches to hide that.
         cached = 4 * self.points * self.point_words <= math.machine.cache_bytes
-        self.band_patches = self.tile.rows * (1 if cached else math.lanes // 4)
+        self.band_patches = self.tile.rows * choose(cached, 1, math.lanes // 4)
 
     def by_stages(self, image: Buffer, weights: Buffer, writer: Writer) -> None:
         """Transform the whole image, then multiply, then transform back: the weights are read once."""
@@ -155,47 +171,21 @@ class _Layer:
             with serial(count) as i:
                 self._transform_back(first + i, products, i * columns, sum_step, writer)
 
-    def _transform_patch(self, patch: Dim, image: Buffer, out: Buffer, first: Dim, step: int) -> None:
+    def _transform_patch(self, patch: Dim, image: Buffer, out: Buffer, first: Dim, step: Dim) -> None:
         """Point p of the patch goes to `first` + p * `step`."""
-        math, window, side = self.math, self.window, self.side
-        matrix, size, lanes, channels = transforms(side)[0], side + 2, math.lanes, window.channels
-        height, width = (define("size", size) for size in window.size)
-        n, y, x = unravel(patch, self.grid)
-        top, left = (
-            as_expr(define("corner", i * side - pad)) for i, pad in zip((y, x), window.before, strict=True)
-        )
-        corner = define("corner", ((n * height + top) * width + left) * channels)
-        half = scratch("half", size * size * lanes)
-        with serial(channels // lanes) as vector:
-            with serial(size) as row:
-                pixels = [Variable("pixel", splat(tirx.const(0, "float32"), lanes)) for _ in range(size)]
-                with when(tirx.all(top + row >= 0, top + row < height)):
-                    for column, pixel in enumerate(pixels):
-                        with when(tirx.all(left + column >= 0, left + column < width)):
-                            pixel.set(
-                                load(
-                                    image, corner + (row * width + column) * channels + vector * lanes, lanes
-                                )
-                            )
-                _apply(
-                    matrix,
-                    [pixel.get() for pixel in pixels],
-                    lambda column, value: store(half, span((row * size + column) * lanes, lanes), value),
-                )
-            with serial(size) as column:
-                start = first + column * step + vector * lanes
-                _apply(
-                    matrix,
-                    [load(half, (row * size + column) * lanes, lanes) for row in range(size)],
-                    lambda row, value: _stage(math, out, start + row * size * step, value),
-                )
+        n, y, x = coordinates(patch, self.grid)
+        (height, width), channels = self.window.size, self.window.channels
+        top, left = (i * self.side - pad for i, pad in zip((y, x), self.window.before, strict=True))
+        corner = ((n * height + top) * width + left) * channels
+        routine = _patch_transform(self.math, self.side)
+        call(routine, address(image), address(out, first), corner, step, top, left, height, width, channels)
 
-    def _transform_back(self, patch: Dim, products: Buffer, first: Dim, step: int, writer: Writer) -> None:
+    def _transform_back(self, patch: Dim, products: Buffer, first: Dim, step: Dim, writer: Writer) -> None:
         """Point p of the patch lies at `first` + p * `step`."""
         window, side, lanes = self.window, self.side, self.math.lanes
         matrix, size, channels = transforms(side)[2], side + 2, window.out_channels
         height, width = window.out_size
-        n, y, x = (define("at", i) for i in unravel(patch, self.grid))
+        n, y, x = coordinates(patch, self.grid)
         half, line = scratch("half", side * size * lanes), scratch("line", side * lanes)
         with serial(channels // lanes) as vector:
             with serial(size) as column:
@@ -215,6 +205,41 @@ class _Layer:
                     pixel = (n * height + y * side + row) * width + x * side + column
                     for j in elements(lanes, lanes):
                         writer.write(pixel, vector * lanes + j, [line[column * lanes + j]])
+
+
+@functools.cache
+def _patch_transform(math: Arithmetic, side: int) -> Subroutine:
+    """`corner` is where the patch's first pixel would be; it may lie in the padding."""
+    matrix, size, lanes = transforms(side)[0], side + 2, math.lanes
+    with Subroutine(f"winograd_patch_{math.name}_{side}x{lanes}") as routine:
+        image, out = pointer_argument("image"), pointer_argument("out", math.element)
+        corner, step, top, left, height, width, channels = (
+            T.arg(name, T.int64())
+            for name in ("corner", "step", "top", "left", "height", "width", "channels")
+        )
+        # One buffer for each row: TVM would put the whole on the heap.
+        halves = [scratch("half", size * lanes) for _ in range(size)]
+        with serial(channels // lanes) as vector:
+            with serial(size) as row:
+                pixels = [Variable("pixel", splat(tirx.const(0, "float32"), lanes)) for _ in range(size)]
+                with when(tirx.all(top + row >= 0, top + row < height)):
+                    for column, pixel in enumerate(pixels):
+                        with when(tirx.all(left + column >= 0, left + column < width)):
+                            place = corner + (row * width + column) * channels
+                            pixel.set(load(image, place + vector * lanes, lanes))
+                _apply(
+                    matrix,
+                    [pixel.get() for pixel in pixels],
+                    lambda column, value: store(halves[column], span(row * lanes, lanes), value),
+                )
+            for column, half in enumerate(halves):
+                start = column * step + vector * lanes
+                _apply(
+                    matrix,
+                    [load(half, row * lanes, lanes) for row in range(size)],
+                    lambda row, value, start=start: _stage(math, out, start + row * size * step, value),  # type: ignore[misc]
+                )
+    return routine
 
 
 def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Expr], None]) -> None:

@@ -1,6 +1,7 @@
 """Convolutions and pools on a CPU."""
 
 import dataclasses
+from typing import Any
 
 from tvm import te, tirx
 from tvm.relax import op
@@ -10,15 +11,17 @@ from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.lower.common.matches import Convolution
 from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
+from relaxkit.passes.lower.cpu.sharing import with_numbers_passed, with_open_sizes
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.window import read_window
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.conv import conv, merged_groups, supports
+from relaxkit.tir_kernels.cpu.conv import Plan, conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.specs import Window
 
 
@@ -26,7 +29,7 @@ def lower_conv(site: Site) -> Expr:
     site.require_dtype("float32")
     match: Convolution = site.match
     x, weights, window, tail = match.x, match.weights, match.window, match.tail
-    machine = Machine.of(site.target)
+    machine, (epilogue, operands) = Machine.of(site.target), with_numbers_passed(tail)
     require(x.dtype == weights.dtype == "float32", "the operands are not float32")
     require(is_static(*weights.shape), "the shape of the weights is symbolic")
     if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
@@ -37,10 +40,10 @@ def lower_conv(site: Site) -> Expr:
                 op.permute_dims(site.emit(op.reshape(site.value_of(weights), [window.channels, -1])))
             )
         )
-        return site.call(depthwise, machine, window, tail.epilogue, args=[x, packed, *tail.operands])
+        return site.call(depthwise, machine, *_for_sliding(window, epilogue), args=[x, packed, *operands])
     if weights.op != "constant":
         packed = _packed_at_run_time(site, machine, window, site.value_of(weights))
-        return site.call(conv, Arithmetic(machine), window, tail.epilogue, args=[x, packed, *tail.operands])
+        return call_conv(site, Arithmetic(machine), window, epilogue, [x, packed, *operands])
     exact, math = Arithmetic(machine), arithmetic_for(site, window.channels // window.groups)
     if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
         # Half a vector wastes less on narrow groups than zero weights do.
@@ -50,13 +53,43 @@ def lower_conv(site: Site) -> Expr:
     if form := fastest_form(math, window):
         math, side = form
         points = derive(weight_transforms.winograd_points, weights.expr, matrix=transforms(side)[1].tolist())
-        width = Tile.fitting(math, window.out_channels).width
-        packed = derive(weight_transforms.pack_panels, as_words(math, points), width=width)
-        return site.call(winograd, math, window, side, tail.epilogue, args=[x, packed, *tail.operands])
+        tile = Tile.fitting(math, window.out_channels)
+        packed = derive(weight_transforms.pack_panels, as_words(math, points), width=tile.width)
+        units = (math.lanes, _column_unit(tile, window)) if math == exact else ()
+        opened_window, epilogue = with_open_sizes(window, epilogue, *units)
+        return site.call(winograd, math, opened_window, side, epilogue, tile, args=[x, packed, *operands])
     taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
     width = Tile.fitting(math, window.out_channels // merged).width
     packed = derive(weight_transforms.pack_taps, as_words(math, taps), width=width)
-    return site.call(conv, math, window, tail.epilogue, args=[x, packed, *tail.operands])
+    return call_conv(site, math, window, epilogue, [x, packed, *operands])
+
+
+def call_conv(
+    site: Site, math: Arithmetic, window: Window, epilogue: Epilogue, args: list[Any], dtype: str = "float32"
+) -> Expr:
+    plan, is_pointwise = Plan.fitting(math, window), window.kernel == window.strides == (1, 1)
+    unit = _column_unit(plan.tile, window)
+    few_products = (window.channels < math.lanes and not is_pointwise) or (
+        not unit and is_static(*window.size)
+    )
+    if window.groups > 1 or math.word != "float32" or few_products:
+        opened = _for_sliding(window, epilogue)
+    else:
+        staged_in_vectors = any(window.before + window.after) and window.channels % math.lanes == 0
+        opened = with_open_sizes(window, epilogue, math.lanes if staged_in_vectors else 1, unit)
+    return site.call(conv, math, *opened, dtype, plan, args=args)
+
+
+def _for_sliding(window: Window, epilogue: Epilogue) -> tuple[Window, Epilogue]:
+    """With few products for each pixel, sizes known only at run time cost a fifth: none is given up."""
+    return (window, epilogue) if is_static(*window.size) else with_open_sizes(window, epilogue)
+
+
+def _column_unit(tile: Tile, window: Window) -> int | None:
+    """What the output channels are a multiple of. Those of one narrow panel stay known, which is faster."""
+    if window.out_channels <= tile.width < tile.arithmetic.machine.widest_tile * tile.arithmetic.lanes:
+        return None
+    return next(unit for unit in (tile.width, tile.arithmetic.lanes, 1) if window.out_channels % unit == 0)
 
 
 def _packed_at_run_time(site: Site, machine: Machine, window: Window, weights: Expr) -> Expr:
@@ -91,4 +124,6 @@ def lower_pool(site: Site) -> Expr:
         if node.attrs.count_include_pad
         else "mean"
     )
-    return site.call(pool, Machine.of(site.target), window, kind, args=node.args)
+    return site.call(
+        pool, Machine.of(site.target), _for_sliding(window, NO_EPILOGUE)[0], kind, args=node.args
+    )

@@ -6,6 +6,7 @@ from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.core.views import Traced
 from relaxkit.passes.lower.common.matches import Linear
 from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
+from relaxkit.passes.lower.cpu.sharing import with_numbers_passed
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.product import is_constant_matrix
 from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
@@ -52,8 +53,8 @@ def lower_linear_4bit(site: Site) -> Expr:
 
 
 def _call_linear(site: Site, math: Arithmetic, matrices: list[Expr]) -> Expr:
-    x, columns, tail = site.match.x, site.match.columns, site.match.tail
+    x, columns, (epilogue, operands) = site.match.x, site.match.columns, with_numbers_passed(site.match.tail)
     width = Tile.fitting(math, columns, len(matrices)).width
     packed = derive(weight_transforms.interleave_panels, *matrices, width=width)
-    spec = math, x.view, columns, site.result.shape, tail.epilogue, len(matrices)
-    return site.call(linear, *spec, args=[x.base, packed, *tail.operands])
+    spec = math, x.view, columns, site.result.shape, epilogue, len(matrices)
+    return site.call(linear, *spec, args=[x.base, packed, *operands])

@@ -13,12 +13,13 @@ from relaxkit.base.weights import derive
 from relaxkit.passes.core.epilogue import FormulaReader
 from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Node, require, substitute
 from relaxkit.passes.core.views import whole
+from relaxkit.passes.lower.cpu.conv import call_conv
 from relaxkit.passes.lower.cpu.precision import announced
+from relaxkit.passes.lower.cpu.sharing import with_numbers_passed
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.quantized import Centred
 from relaxkit.passes.patterns.window import read_window
 from relaxkit.tir_kernels.cpu.arithmetic import Int8
-from relaxkit.tir_kernels.cpu.conv import conv
 from relaxkit.tir_kernels.cpu.linear import linear
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import Tile
@@ -76,17 +77,15 @@ def lower_quantized(site: Site) -> Expr:
         )
     tail.read(site.after(node))
 
-    width = Tile.fitting(math, columns).width
+    width, (epilogue, operands) = Tile.fitting(math, columns).width, with_numbers_passed(tail)
     if window is None:
         packed = derive(weight_transforms.pack_panels, derive(weight_transforms.words, matrix), width=width)
-        spec = math, whole(image), columns, site.result.shape, tail.epilogue
-        return site.call(linear, *spec, args=[image, packed, *tail.operands])
+        spec = math, whole(image), columns, site.result.shape, epilogue
+        return site.call(linear, *spec, args=[image, packed, *operands])
     taps = derive(weight_transforms.conv_matrices, matrix, groups=1, merged=1)
     packed = derive(weight_transforms.pack_taps, derive(weight_transforms.words, taps), width=width)
     fill = site.emit(relax.op.reshape(zero.expr, []))
-    return site.call(
-        conv, math, window, tail.epilogue, image.dtype, args=[image, packed, fill, *tail.operands]
-    )
+    return call_conv(site, math, window, epilogue, [image, packed, fill, *operands], image.dtype)
 
 
 def _require_plain(node: Node, x: Centred, weights: Centred) -> None:
