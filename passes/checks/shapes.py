@@ -103,6 +103,9 @@ def _strided_slice(call: Any, out: Shape, x: Shape) -> Iterator[Need]:
         return  # TVM clamps a slice when it knows every number.
     for axis, first, step in zip(axes, starts, steps, strict=True):
         size, count = as_expr(x[int(axis)]), as_expr(out[int(axis)])
+        if isinstance(first, tirx.IntImm) and isinstance(step, tirx.IntImm) and not call.attrs.assume_inbound:
+            first = size + first if first.value < 0 else first
+            first = tirx.max(first, 0) if step.value > 0 else tirx.min(first, size - 1)
         last = first + (count - 1) * step
         inside = tirx.all(first >= 0, first < size, last >= 0, last < size)
         need = f"{show(count)} elements from position {show(first)} to lie within a size of {show(size)}"

@@ -5,10 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from relaxkit.base import weights
-from relaxkit.passes.checks.shapes import shape_of
 from relaxkit.tir_kernels.dims import Dim, as_expr
 
 Expr = Any
@@ -100,22 +99,6 @@ def _nll_loss(guards: Guards, call: relax.Call) -> Expr:
     return with_argument(call, 1, guards.emit(relax.op.where(ignored, ignore, used)))
 
 
-def _strided_slice(guards: Guards, call: relax.Call) -> Expr:
-    """Beside a symbolic size, TVM works out the length of x[-1:] or x[::-1] but not where it starts."""
-    shape = shape_of(call.args[0])
-    if call.attrs.assume_inbound or not shape or not all(isinstance(a, relax.Tuple) for a in call.args[1:]):
-        return call
-    steps = call.args[4].fields if len(call.args) > 4 else [as_expr(1)] * len(call.args[1].fields)
-    starts, changed = list(call.args[2].fields), False
-    for place, (axis, start, step) in enumerate(zip(call.args[1].fields, starts, steps, strict=True)):
-        size = as_expr(shape[int(axis)])
-        backwards = isinstance(step, tirx.IntImm) and step.value < 0
-        if isinstance(start, tirx.IntImm) and (start.value < 0 or backwards):
-            start = tirx.max(size + start, 0) if start.value < 0 else start
-            starts[place], changed = tirx.min(start, size - 1) if backwards else start, True
-    return with_argument(call, 2, relax.Tuple(starts)) if changed else call
-
-
 def _dynamic_slice(guards: Guards, call: relax.Call) -> Expr:
     """TVM's kernel reads from a negative start as it stands."""
     data, start, _, steps = call.args
@@ -153,7 +136,6 @@ RULES: dict[str, Callable[[Guards, relax.Call], Expr]] = {
     "relax.index_put": _by_tensors,
     "relax.reverse_sequence": _reverse_sequence,
     "relax.nn.nll_loss": _nll_loss,
-    "relax.strided_slice": _strided_slice,
     "relax.dynamic_strided_slice": _dynamic_slice,
     **dict.fromkeys(("relax.divide", "relax.floor_divide", "relax.mod", "relax.floor_mod"), _division),
 }

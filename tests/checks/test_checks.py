@@ -123,7 +123,7 @@ def test_a_sequence_longer_than_the_position_table():
     assert_checked(build(body, x=((N, 4), "float32")), [ones(5, 4)], TABLE + 1, [[ones(6, 4)]], "size of 5")
 
 
-@pytest.mark.parametrize(("start", "stop", "step"), [(-2, 99, 1), (99, -99, -1), (-1, 0, -2)])
+@pytest.mark.parametrize(("start", "stop", "step"), [(-2, 99, 1), (99, -99, -1), (-1, 0, -2), (-3, -9, -1)])
 def test_a_slice_from_the_end_of_a_symbolic_axis(start, stop, step):
     run = build(lambda b, x: op.strided_slice(x, [0], [start], [stop], [step]), x=((N, 4), "float32"))
     for rows in (1, 2, 5):
