@@ -14,7 +14,7 @@ from relaxkit.tir_kernels.formula import OPERATORS, Epilogue, Step
 from relaxkit.tir_kernels.view import View
 
 # Longer formulas run out of registers, and gain nothing more from being fused.
-_LONGEST = 24
+LONGEST = 24
 _MOST_WRITTEN_OUT = 256
 _UNNAMED = (*RESHAPES, "astype", "add", "subtract", "multiply", "divide")
 
@@ -46,7 +46,7 @@ def grow(*sources: Node, kept_axes: int = 1) -> Tail:
     region, best, refusal = list(sources), 0, None
     seen = {user for source in sources for user in source.users}
     pending = sorted((user.position, user) for user in seen)
-    while pending and len(region) < _LONGEST:
+    while pending and len(region) < LONGEST:
         node = heapq.heappop(pending)[1]
         rescales = node.op == "astype" and (node.args[0].dtype, node.dtype) == ("int32", "float32")
         if not (is_elementwise(node) or rescales or keeps_axes(node, kept_axes)):

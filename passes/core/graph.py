@@ -18,6 +18,7 @@ Expr = Any
 CONVOLUTIONS = ("conv1d", "conv2d")
 POOLS = ("max_pool1d", "max_pool2d", "avg_pool1d", "avg_pool2d")
 NORMS = ("layer_norm", "rms_norm")
+IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 
 
 class Node:
@@ -104,7 +105,7 @@ class Graph:
 
     def __init__(self, bindings: Sequence[relax.Binding], builder: relax.BlockBuilder) -> None:
         self.builder = builder
-        self.changed = False
+        self.changed = self.writes_in_place = False
         self._nodes: dict[Expr, Node] = {}
         self._casts: dict[Node, relax.MatchCast] = {}
         self._serial = itertools.count()
@@ -178,6 +179,7 @@ class Graph:
 
     def _bind(self, node: Node, value: Expr) -> None:
         node.value, node.op = value, _kind(value)
+        self.writes_in_place |= node.op in IN_PLACE
         reads = relax.analysis.free_vars(value) if node.op == "other" else _leaves(value)
         node.args = [self.node(expr) for expr in reads]
         for arg in node.args:

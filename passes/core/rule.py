@@ -8,12 +8,11 @@ import tvm
 from tvm import relax
 
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, operator_name, require, substitute
+from relaxkit.passes.core.graph import IN_PLACE, Expr, Graph, Node, Refusal, operator_name, substitute
 from relaxkit.passes.core.record import Decision, record
 
 # The attribute that marks a sub-function, and says which kind of kernel fits it.
 FUSION = "relaxkit.fusion"
-IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 ACTING = (*IN_PLACE, "call_pure_packed", "call_dps_packed", "match_cast", "other")
 
 
@@ -134,15 +133,16 @@ def check(graph: Graph, nodes: Sequence[Node], outputs: Sequence[Node], shared: 
         raise Refusal(reason)
     inside, last = {*nodes, *shared}, nodes[-1]
     for node in inside:
-        require(node.op not in ACTING, f"{node.name!r} may have side effects")
+        if node.op in ACTING:
+            raise Refusal(f"{node.name!r} may have side effects")
         for arg in node.args:
-            for user in arg.users:
-                overwritten = user.op in IN_PLACE and node.position < user.position < last.position
-                require(not overwritten, f"{arg.name!r} is overwritten in place by {user.name!r}")
+            for user in arg.users if graph.writes_in_place else ():
+                if user.op in IN_PLACE and node.position < user.position < last.position:
+                    raise Refusal(f"{arg.name!r} is overwritten in place by {user.name!r}")
     for output in outputs:
         for user in output.users:
-            early = user not in inside and user.position < last.position
-            require(not early, f"{user.name!r} needs {output.name!r} before the rest can be computed")
+            if user not in inside and user.position < last.position:
+                raise Refusal(f"{user.name!r} needs {output.name!r} before the rest can be computed")
 
 
 def lift(graph: Graph, rule: str, kind: str, match: Match) -> Node:

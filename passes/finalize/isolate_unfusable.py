@@ -1,9 +1,10 @@
 """Keep from TVM's fusion the kernels that it cannot fuse."""
 
 import tvm
-from tvm import tirx
+from tvm import relax, tirx
 
 _OPAQUE = 8
+_MOST_FUSED = 48
 
 
 def IsolateUnfusable() -> tvm.transform.Pass:
@@ -22,3 +23,14 @@ def _isolate(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     loose = any(not tirx.is_buffer_var(param) and param not in in_shapes for param in kernel.params)
     rounds = bool(buffers) and buffers[-1].ty.dtype == "bfloat16"
     return kernel.with_attr("op_pattern", _OPAQUE) if loose or rounds else kernel
+
+
+def FuseOps() -> tvm.transform.Pass:
+    """TVM's, with smaller groups: a kernel's compile time grows faster than its number of operators."""
+
+    def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+        config = {"relax.FuseOps.max_depth": _MOST_FUSED, **context.config}
+        with tvm.transform.PassContext(context.opt_level, config=config):
+            return relax.transform.FuseOps()(mod)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="FuseOps")

@@ -1,6 +1,7 @@
 """TVM's legalization, with the operators that it lacks or gets wrong."""
 
 import functools
+import itertools
 import math
 import re
 import warnings
@@ -20,6 +21,7 @@ Legalizer = Callable[[relax.BlockBuilder, relax.Call], Any]
 
 # What TVM names the kernels of the operators that fusions start from.
 _LEGALIZED = re.compile(r"(fused_\w*)?(matmul|conv[12]d|softmax|layer_norm|rms_norm|attention)\d*(_\w+)?")
+_MOST_PARTS, _OPAQUE = 32, 8
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _FOLDED = ("add", "subtract", "multiply", "divide", *_COMPARISONS)
 _SUMS = ("sum", "mean", "variance", "std", "matmul", "nn.softmax", "nn.log_softmax")
@@ -44,7 +46,7 @@ def Legalize() -> tvm.transform.Pass:
         **dict.fromkeys(("argmax", "argmin"), _place_of_extreme),
         **dict.fromkeys(_SUMS, _in_float32),
         **dict.fromkeys(RESHAPES, _reshape),
-        **{"nn.layer_norm": _layer_norm, "take": _take, "power": _power},
+        **{"nn.layer_norm": _layer_norm, "take": _take, "power": _power, "concat": _concat},
     }
     return relax.transform.LegalizeOps({f"relax.{name}": legalize for name, legalize in own.items()})
 
@@ -58,7 +60,7 @@ def WarnIfLegalized() -> tvm.transform.Pass:
             for var, func in mod.functions_items()
             if isinstance(func, tirx.PrimFunc)
             and _LEGALIZED.fullmatch(var.name_hint)
-            and set(func.attrs.keys()) - {"op_pattern"} == {"tirx.noalias"}
+            and set(func.attrs.keys()) - {"op_pattern", "s_tir"} == {"tirx.noalias"}
         ]
         if kernels:
             warnings.warn(
@@ -85,11 +87,13 @@ def _is_float(call: relax.Call) -> bool:
 
 
 def _without_folding(builder: relax.BlockBuilder, call: relax.Call) -> Any:
-    """TVM writes a number into the kernel and simplifies at once. Zero and huge integers stay tensors."""
+    """TVM writes a number into the kernel and simplifies at once. Floats and huge integers stay tensors.
+
+    Kernels that differ only in such a number are then one, whatever the weights are.
+    """
     for arg in call.args:
         if isinstance(arg, tvm.ir.GenericConst) and arg.ty.ndim == 0:
-            number = arg.value.numpy().item()
-            if number == 0 if isinstance(number, float) else abs(number) >= 2**31:
+            if _is_float(call) or abs(arg.value.numpy().item()) >= 2**31:
                 return builder.call_te(getattr(topi, call.op.name.removeprefix("relax.")), *call.args)
     return _by_tvm(builder, call)
 
@@ -138,6 +142,21 @@ def _take(builder: relax.BlockBuilder, call: relax.Call) -> Any:
         return te.compute(shape, lambda *i: table(*i[:axis], rows(*i[axis:end]), *i[end:]), name="take")
 
     return builder.call_te(take, x, indices)
+
+
+def _concat(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    """One kernel nests a condition for each part, so many parts are joined in groups first."""
+    parts = list(getattr(call.args[0], "fields", ()))
+    if len(parts) <= _MOST_PARTS or not isinstance(call.ty.shape, relax.ShapeExpr) or call.attrs.axis is None:
+        return _by_tvm(builder, call)
+    axis = int(call.attrs.axis)
+    for level in itertools.count():
+        groups = [parts[at : at + _MOST_PARTS] for at in range(0, len(parts), _MOST_PARTS)]
+        # Fusion may put each group's producers into its kernel, but not the groups back together.
+        options = {"primfunc_attrs": {"op_pattern": _OPAQUE}} if level else {}
+        parts = [builder.emit_te(topi.concatenate, group, axis, **options) for group in groups]
+        if len(parts) == 1:
+            return parts[0]
 
 
 def _power(builder: relax.BlockBuilder, call: relax.Call) -> Any:

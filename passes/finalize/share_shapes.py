@@ -4,7 +4,7 @@ from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import relax
+from tvm import relax, tirx
 
 _MAKERS = ("vm.builtin.make_shape", "vm.builtin.make_prim_value")
 
@@ -33,3 +33,18 @@ def ShareShapes() -> tvm.transform.Pass:
         return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
 
     return relax.transform.function_pass(transform, opt_level=0, name="ShareShapes")
+
+
+def SortShapeArithmetic() -> tvm.transform.Pass:
+    """VMShapeLower writes its statements in the order of their addresses, which no cache could find again."""
+
+    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+        if not (
+            str(func.attrs.get("global_symbol")).startswith("shape_func")
+            and "tirx.is_host_func" in func.attrs
+        ):
+            return func
+        stores = getattr(func.body, "seq", [func.body])
+        return func.with_body(tirx.stmt_seq(*sorted(stores, key=lambda store: store.indices[0].value)))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="SortShapeArithmetic")

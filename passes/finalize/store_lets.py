@@ -27,6 +27,8 @@ def StoreLets(target: Target) -> tvm.transform.Pass:
         return block if reduces and not device.is_host else mutator.default_mutate(block)
 
     def visit_loop(loop: tirx.For, mutator: Any) -> tirx.Stmt:
+        if not find_all(loop, tirx.Let):
+            return loop
         if loop.kind != tirx.ForKind.VECTORIZED:
             return mutator.default_mutate(loop)
         return _Cells(scope, loop).rewrite(loop) if isinstance(loop.extent, tirx.IntImm) else loop

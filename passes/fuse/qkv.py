@@ -11,6 +11,8 @@ from relaxkit.passes.core.graph import Graph, Node, require
 from relaxkit.passes.core.rule import Match, fusion
 from relaxkit.passes.core.views import VIEWS, scaling
 
+_NOT_HEADS = "its siblings are not all split into heads"
+
 
 @dataclass(frozen=True)
 class _Projection:
@@ -30,12 +32,16 @@ def FuseQKV(graph: Graph, matmul: Node) -> Match | None:
     Only projections that are next split into heads take part: attention reads those slices in place.
     """
     x = matmul.args[0]
-    siblings = [user for user in dict.fromkeys(x.users) if _is_projection(user, x)]
-    if len(siblings) < 2 or matmul not in siblings:
+    if not (
+        _is_projection(matmul, x) and any(user is not matmul and _is_projection(user, x) for user in x.users)
+    ):
         return None
+    # Asked first, or each of many projections would look at all the others.
+    require(_is_split_into_heads(_with_bias(matmul).result), _NOT_HEADS)
+    siblings = [user for user in dict.fromkeys(x.users) if _is_projection(user, x)]
     parts = [part for part in map(_with_bias, siblings) if _is_split_into_heads(part.result)]
     parts.sort(key=lambda part: part.matmul.position)
-    require(len(parts) > 1 and parts[0].matmul is matmul, "its siblings are not all split into heads")
+    require(len(parts) > 1 and parts[0].matmul is matmul, _NOT_HEADS)
 
     merged = [graph.emit(relax.op.matmul(x.expr, _concat([part.matmul.args[1].expr for part in parts])))]
     if any(part.bias for part in parts):

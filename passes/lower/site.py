@@ -1,9 +1,11 @@
 """What a lowering sees of the sub-function that it turns into kernel calls."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Protocol
 
 import tvm
 import tvm_ffi
@@ -17,6 +19,26 @@ from relaxkit.tir_kernels.dims import as_expr
 Factory = Callable[..., tvm.IRModule | tvm.tirx.PrimFunc]
 # For each kernel already built: its name in the module, and the symbolic variables that it takes.
 Built = dict[Hashable, tuple[tvm.ir.GlobalVar, list[Expr]]]
+
+
+class Watcher(Protocol):
+    """Is shown what the lowerings make, and may start to compile or store it."""
+
+    def kernel(self, kernel: tvm.IRModule) -> None: ...
+
+    def weights(self, tensor: Any) -> None: ...
+
+
+_watcher: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher | None) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @dataclasses.dataclass
@@ -89,19 +111,24 @@ class Site:
         self.kernels.append(name)
         out = self.call_node.expr.ty if out is None else out
         out = list(out.fields) if isinstance(out, relax.TupleType) else out
-        return relax.call_tir(
-            kernel, [*(self.value_of(a) if isinstance(a, Node) else a for a in args), *variables], out
-        )
+        values = [self.value_of(arg) if isinstance(arg, Node) else arg for arg in args]
+        if watcher := _watcher.get():
+            for constant in (value for value in values if isinstance(value, tvm.ir.GenericConst)):
+                watcher.weights(constant.value)
+        return relax.call_tir(kernel, [*values, *variables], out)
 
     def _add(
         self, kernel: tvm.IRModule | tvm.tirx.PrimFunc, name: str
     ) -> tuple[tvm.ir.GlobalVar, list[Expr]]:
         builder = self.graph.builder
         if isinstance(kernel, tvm.IRModule):
-            present = {known.name_hint for known in builder.get().get_global_vars()}
             for callee, func in kernel.functions_items():
-                if callee.name_hint != "main" and callee.name_hint not in present:
-                    builder.update_func(callee, func)
+                if callee.name_hint != "main" and callee.name_hint not in self.built:
+                    self.built[callee.name_hint] = callee, []
+                    if callee.name_hint not in builder.get():
+                        builder.update_func(callee, func)
+            if watcher := _watcher.get():
+                watcher.kernel(kernel)
             kernel = kernel["main"]
         variables = [param for param in kernel.params if tvm.ir.is_prim_expr(param)]
         return builder.add_func(s_tir.renew_defs(kernel.without_attr("global_symbol")), name), variables

@@ -15,8 +15,8 @@ from relaxkit.base import weights
 from relaxkit.base.target import host_target
 from relaxkit.passes.canonical import canonicalize
 from relaxkit.passes.core import record
-from relaxkit.passes.core.graph import CONVOLUTIONS, NORMS, Graph, Node
-from relaxkit.passes.core.rule import ACTING, IN_PLACE, graph_pass
+from relaxkit.passes.core.graph import CONVOLUTIONS, IN_PLACE, NORMS, Graph, Node
+from relaxkit.passes.core.rule import ACTING, graph_pass
 from relaxkit.tir_kernels.cpu.loop_rewrites import serial_twin
 from relaxkit.tir_kernels.dims import find_all, is_static
 

@@ -13,11 +13,13 @@ from relaxkit import passes
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.checks import InsertChecks
 from relaxkit.passes.control_flow import NormalizeControlFlow
-from relaxkit.passes.finalize.isolate_unfusable import IsolateUnfusable
+from relaxkit.passes.finalize.isolate_unfusable import FuseOps, IsolateUnfusable
+from relaxkit.passes.finalize.leftovers_only import OnLeftovers
 from relaxkit.passes.finalize.legalize import Legalize, WarnIfLegalized
 from relaxkit.passes.finalize.plan_memory import PlanMemory
 from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
-from relaxkit.passes.finalize.share_shapes import ShareShapes
+from relaxkit.passes.finalize.share_leftovers import ShareLeftovers
+from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmetic
 from relaxkit.passes.finalize.store_lets import StoreLets
 from relaxkit.passes.rewrite.precompute import Precompute
 from relaxkit.runtime.devices import device_of
@@ -59,9 +61,10 @@ def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
             Legalize(),
             relax.transform.AnnotateTIROpPattern(),
             IsolateUnfusable(),
-            relax.transform.FuseOps(),
+            FuseOps(),
             relax.transform.FuseTIR(),
             DropUnusedKernels(),
+            ShareLeftovers(),
         ],
         "schedule": [Schedule(target), StoreLets(target)],
         "finalize": [
@@ -74,6 +77,7 @@ def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
             relax.transform.VMShapeLower(),
             ShareShapes(),
             relax.transform.AttachGlobalSymbol(),
+            SortShapeArithmetic(),
             KeepSubroutinesPrivate(),
         ],
     }
@@ -89,7 +93,10 @@ class Placed:
 
 
 def before(stage: str, step: Pass) -> Placed:
-    """For `extra_passes`: run `step` before this stage of the pipeline."""
+    """For `extra_passes`: run `step` before this stage of the pipeline.
+
+    Before "schedule", where a tuner belongs, it sees only the kernels that have no schedule yet.
+    """
     return Placed("before", stage, step)
 
 
@@ -122,7 +129,8 @@ def get_pipeline(
     _remove(disable, stages["rewrite"], stages["fuse"])
 
     def around(side: str, stage: str) -> list[Pass]:
-        return [_under(target, x.step) for x in extras if (x.side, x.stage) == (side, stage)]
+        steps = [_under(target, x.step) for x in extras if (x.side, x.stage) == (side, stage)]
+        return list(map(OnLeftovers, steps)) if (side, stage) == ("before", "schedule") else steps
 
     steps = [[*around("before", n), Sequential(stages[n], name=n), *around("after", n)] for n in STAGES]
     return Sequential([step for group in steps for step in group], name="relaxkit")

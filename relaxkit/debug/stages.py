@@ -78,5 +78,5 @@ class _Watcher:
     def run_after_pass(self, mod: tvm.IRModule, info: Any) -> None:
         if info.name == "LowerToKernels":
             self._stages.lowered = mod.clone()
-        elif info.name == "FuseTIR":
+        elif info.name in ("FuseTIR", "ShareLeftovers"):
             self._stages.final = mod.clone()
