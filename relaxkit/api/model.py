@@ -65,10 +65,11 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order."""
-        if self._compiled.needs or (self._optional_inputs and self._overrides_a_default(inputs)):
+        compiled = self._variants.first() if self._compiled.needs else self._compiled
+        if compiled.needs or (self._optional_inputs and self._overrides_a_default(inputs)):
             return self._variants.run(inputs)
         try:
-            return (self._compiled.loaded or self._compiled.program()).run(inputs)
+            return (compiled.loaded or compiled.program()).run(inputs)
         except RelaxkitError as error:
             if not self._variants.might_broadcast(error, inputs):
                 raise
@@ -79,7 +80,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .rkx file. It appears whole or not at all."""
-        if (code := self._compiled.archive.manifest.program) and code.link_error:
+        if (code := self._variants.first().archive.manifest.program) and code.link_error:
             raise RelaxkitError(f"cannot save {path}: {code.link_error}")
         try:
             destination = Path(os.path.realpath(path))
@@ -92,12 +93,12 @@ class Model:
             raise RelaxkitError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
 
     def _write(self, file: IO[bytes]) -> None:
-        archive = self._compiled.archive
-        derived = set(
-            map(recipes.section, archive.manifest.program.recipes if archive.manifest.program else ())
-        )
-        sections = ((name, archive.read(name)) for name in archive if name not in derived)
-        rkx.write(file, archive.fields | {"files": {}}, sections)
+        # A deferred program lies apart from the source.
+        own, first = self._compiled.archive, self._variants.first().archive
+        derived = set(map(recipes.section, first.manifest.program.recipes if first.manifest.program else ()))
+        homes = {name: archive for archive in (own, first) for name in archive if name not in derived}
+        fields: dict[str, Any] = first.fields | {"source": own.fields["source"], "files": {}}
+        rkx.write(file, fields, ((name, archive.read(name)) for name, archive in homes.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()

@@ -1,8 +1,10 @@
 """Get a program from the cache, or build it."""
 
+import contextlib
 import gc
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from relaxkit.base.errors import RelaxkitError
@@ -18,6 +20,7 @@ from relaxkit.storage.archive import Archive
 
 _log = logging.getLogger("relaxkit")
 _WORTH_COLLECTING = 8 << 20  # Bytes of weights.
+_OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 class Compiled:
@@ -40,20 +43,37 @@ class Compiled:
         return self.loaded
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Python would go through all of TVM's objects again and again: a tenth of a short compile."""
+    youngest, *older = gc.get_threshold()
+    if not 0 < youngest < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(youngest, *older)
+
+
 def _build(
     origin: Origin, options: Options, key: str | None, variant: Variant | None, use_cache: bool
 ) -> tuple[Archive, Any, int]:
-    with progress.stage("loading the compiler"):
-        import_tvm()
-        from relaxkit.compiler.driver import build
-    with progress.stage("reading the model"):
-        source = origin.read()
-    built = build(source, options, variant, use_cache)
-    if (code := built.manifest.program) and code.link_error:
-        _log.warning("%s; until then models run more slowly, and are not cached", code.link_error)
-    with progress.stage("storing the program"):
-        keep = key and built.jit is None and options.cacheable() and origin.is_unchanged()
-        archive = cache.store(key if keep else None, built.manifest.to_json(), built.sections)
+    with _collecting_seldom(), cache.Draft(key) as draft, ThreadPoolExecutor(1, "relaxkit-read") as reader:
+        read = origin.start_reading(reader)
+        with progress.stage("loading the compiler"):
+            import_tvm()
+            from relaxkit.compiler.driver import build
+        with progress.stage("reading the model"):
+            source = read()
+        unchanged = reader.submit(origin.is_unchanged) if key else None
+        built = build(source, options, variant, use_cache, draft.add)
+        if (code := built.manifest.program) and code.link_error:
+            _log.warning("%s; until then models run more slowly, and are not cached", code.link_error)
+        with progress.stage("storing the program"):
+            keep = unchanged is not None and built.jit is None and options.cacheable() and unchanged.result()
+            archive = draft.finish(built.manifest.to_json(), built.sections, keep)
     return archive, built.jit, sum(map(len, built.sections.values()))
 
 

@@ -49,6 +49,11 @@ class Variants:
                     self._compiled.popitem(last=False)
             return compiled
 
+    def first(self) -> Compiled:
+        """The model's own program, which is compiled now if that was deferred."""
+        deferred = self._base.needs and self._base.needs.is_deferred
+        return self._get(Variant("first")) if deferred else self._base
+
     def program(self, variant: Variant) -> Program:
         compiled = self._get(variant)
         if compiled.needs:

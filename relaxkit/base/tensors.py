@@ -1,6 +1,7 @@
 """Between NumPy arrays and TVM tensors, on the CPU or a GPU."""
 
 import contextlib
+import math
 import mmap
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,10 @@ def aligned_bytes(size: int) -> np.ndarray:
     return memory[start : start + size]
 
 
+def aligned_array(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    return aligned_bytes(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+
 def aligned_copy(data: bytes) -> np.ndarray:
     copy = aligned_bytes(len(data))
     copy[:] = np.frombuffer(data, np.uint8)
@@ -72,7 +77,7 @@ def copy_to(device: Any, tensor: Any) -> Any:
 def as_bytes(tensor: Any) -> np.ndarray:
     """The memory of a CPU tensor."""
     dtype = tensor.dtype
-    size = (int(np.prod(tensor.shape, dtype=np.int64)) * dtype.bits * dtype.lanes + 7) // 8
+    size = (math.prod(tensor.shape) * dtype.bits * dtype.lanes + 7) // 8
     return np.from_dlpack(reinterpret(tensor, (size,), "uint8"))
 
 

@@ -5,6 +5,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from relaxkit.base.tensors import aligned_array
+
+_COLUMNS_AT_ONCE = 64
+
 
 def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
     return np.ascontiguousarray(array.transpose(axes))
@@ -13,7 +17,8 @@ def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
 def pack_panels(matrix: np.ndarray, width: int) -> np.ndarray:
     """(..., K, N) to (..., panels, K, width), so that a micro-kernel reads one panel front to back."""
     *batch, depth, columns = matrix.shape
-    packed = np.zeros((*batch, -(-columns // width), depth, width), matrix.dtype)
+    packed = aligned_array((*batch, -(-columns // width), depth, width), matrix.dtype)
+    packed[..., columns // width :, :, :] = 0
     for panel, start in enumerate(range(0, columns, width)):
         packed[..., panel, :, : columns - start] = matrix[..., start : start + width]
     return packed
@@ -22,7 +27,15 @@ def pack_panels(matrix: np.ndarray, width: int) -> np.ndarray:
 def strided(array: np.ndarray, shape: list[int], strides: list[int], start: int) -> np.ndarray:
     """A copy of a strided view; the strides count elements."""
     steps = [stride * array.itemsize for stride in strides]
-    return np.ndarray(shape, array.dtype, np.ascontiguousarray(array), start * array.itemsize, steps).copy()
+    view: np.ndarray = np.ndarray(
+        shape, array.dtype, np.ascontiguousarray(array), start * array.itemsize, steps
+    )
+    if len(shape) != 2 or strides[1] == 1:
+        return view.copy()
+    copy = aligned_array(shape, array.dtype)
+    for first in range(0, shape[1], _COLUMNS_AT_ONCE):  # A transposition stays in the cache this way.
+        copy[:, first : first + _COLUMNS_AT_ONCE] = view[:, first : first + _COLUMNS_AT_ONCE]
+    return copy
 
 
 def reshape(array: np.ndarray, shape: list[int]) -> np.ndarray:

@@ -12,6 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from relaxkit.base import tensors, weight_transforms
+
+_LARGE_BYTES = 1 << 16
+
 Transform = Callable[..., np.ndarray]
 
 
@@ -25,14 +29,21 @@ class Derivation:
     result: Any
 
 
-_log: contextvars.ContextVar[list[Derivation] | None] = contextvars.ContextVar("derivations", default=None)
+class Log(list[Derivation]):
+    """The derivations of one compile, in order. `tell` is given each result as it is made."""
+
+    def __init__(self, tell: Callable[[Any], object] | None) -> None:
+        self.tell = tell
+        self.results: dict[Any, Any] = {}
+
+
+_log: contextvars.ContextVar[Log | None] = contextvars.ContextVar("derivations", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Derivation]]:
-    """Collect every derivation made inside the block, in order."""
-    log: list[Derivation] = []
-    token = _log.set(log)
+def recording(tell: Callable[[Any], object] | None = None) -> Iterator[Log]:
+    """Collect every derivation made inside the block."""
+    token = _log.set(log := Log(tell))
     try:
         yield log
     finally:
@@ -43,11 +54,32 @@ def derive(transform: Transform, *sources: Any, **options: Any) -> Any:
     """Apply a function of `relaxkit.base.weight_transforms` to Relax constants, giving a Relax constant."""
     import tvm
 
-    tensors = tuple(source.value for source in sources)
-    result = tvm.runtime.tensor(transform(*map(view, tensors), **options))
-    if (log := _log.get()) is not None:
-        log.append(Derivation(transform, tensors, options, result))
+    values, log = tuple(source.value for source in sources), _log.get()
+    # The log holds the sources, so their addresses are not used again.
+    places = tuple((tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)) for tensor in values)
+    own = getattr(transform, "__module__", "") == weight_transforms.__name__
+    key = (transform, places, repr(options)) if own else None
+    if log is not None and key in log.results:
+        return tvm.relax.const(log.results[key])
+    result = _as_tensor(transform(*map(view, values), **options))
+    if log is not None:
+        log.append(Derivation(transform, values, options, result))
+        log.results |= {key: result} if key else {}
+        if log.tell:
+            log.tell(result)
     return tvm.relax.const(result)
+
+
+def _as_tensor(array: np.ndarray) -> Any:
+    """Large arrays stay where they are, or go to huge pages: TVM's copy would fault on every small one."""
+    import tvm
+
+    if not isinstance(array, np.ndarray) or array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
+        return tvm.runtime.tensor(array)
+    if array.ctypes.data % tensors.ALIGNMENT or not (array.flags.c_contiguous and array.flags.writeable):
+        array, given = tensors.aligned_array(array.shape, array.dtype), array
+        array[...] = given
+    return tensors.borrow(array.reshape(-1).reshape(array.shape))  # NumPy's strides of unit axes are free.
 
 
 def view(tensor: Any) -> np.ndarray:

@@ -1,54 +1,26 @@
 """From a lowered module to one library. On a CPU each kernel is compiled alone, on all cores, and cached."""
 
 import contextlib
-import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.target import Target
 
 from relaxkit.base import tvm_private
 from relaxkit.base.cores import available_cores
 from relaxkit.compiler import link, progress
 from relaxkit.compiler.kernel_cache import KernelCache
-from relaxkit.compiler.units import Units
+from relaxkit.compiler.units import Cut, Units
+from relaxkit.passes.finalize.store_lets import StoreLets
 from relaxkit.runtime.devices import device_of
+from relaxkit.tir_kernels.dims import find_all
 
-# The sections that hold the code, given the module as the VM is to run it.
-Finish = Callable[[tvm.IRModule], dict[str, bytes]]
-
-
-@contextlib.contextmanager
-def generating(module: tvm.IRModule, target: Target, use_cache: bool) -> Iterator[Finish]:
-    """Start on a module's kernels. Meanwhile the caller may change its Relax functions, or do other work."""
-    device = device_of(target)
-    if not device.is_host:
-        yield lambda final: {"code": link.link_executable(whole(final, target))}
-        return
-    context, known = tvm.transform.PassContext.current(), KernelCache(target, use_cache)
-    workers = ThreadPoolExecutor(available_cores(), "relaxkit-compile")
-    try:
-        support, units = workers.submit(link.link_support, use_cache), Units(module)
-        build = functools.partial(_object_file, target=target, context=context, known=known)
-        # Instruments are not written for threads.
-        objects = workers.map(build, units.modules) if not context.instruments else map(build, units.modules)
-
-        def finish(final: tvm.IRModule) -> dict[str, bytes]:
-            executable, files = tvm_private.without_kernels(final, target), []
-            for number, code in enumerate(objects, 1):
-                files.append(code)
-                progress.show(f"kernel {number} of {len(units.modules)}")
-            return {"code": link.link_kernels(executable, files, units.aliases), "support": support.result()}
-
-        yield finish
-    finally:
-        workers.shutdown(cancel_futures=True)
-        known.trim()
+_UNCHECKED = "relaxkit.unchecked_arguments"
 
 
 def whole(module: tvm.IRModule, target: Target) -> Any:
@@ -57,14 +29,83 @@ def whole(module: tvm.IRModule, target: Target) -> Any:
         return relax.build(module, target, relax_pipeline=None)
 
 
-def _object_file(unit: tvm.IRModule, target: Target, context: Any, known: KernelCache) -> bytes:
-    if not context.instruments and (code := known.find(unit)) is not None:
+class Generator(contextlib.ExitStack):
+    """Makes the code of one program, for a device whose kernels TVM has to compile together."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self._target = target
+
+    def foresee(self, kernel: tvm.IRModule) -> None:
+        """A lowering has made this kernel. The program will probably hold it."""
+
+    def start(self, module: tvm.IRModule) -> None:
+        """These are the program's kernels. Its Relax functions may still change."""
+
+    def finish(self, final: tvm.IRModule) -> dict[str, bytes]:
+        """The sections that hold the code, given the module as the VM is to run it."""
+        return {"code": link.link_executable(whole(final, self._target))}
+
+
+class _ByKernel(Generator):
+    def __init__(self, target: Target, use_cache: bool, all_ours: bool) -> None:
+        super().__init__(target)
+        self._all_ours, self._context = all_ours, tvm.transform.PassContext.current()
+        self._known, self._units = KernelCache(target, use_cache), Units()
+        self._objects: dict[str, Callable[[], bytes]] = {}
+        self._cut = Cut({}, {})
+        self.callback(self._known.trim)
+        self._workers = ThreadPoolExecutor(available_cores(), "relaxkit-compile")
+        self.callback(self._workers.shutdown, cancel_futures=True)
+        self._support = self._workers.submit(link.link_support, use_cache)
+
+    def foresee(self, kernel: tvm.IRModule) -> None:
+        self._submit(self._units.cut(StoreLets(self._target)(kernel)))
+
+    def start(self, module: tvm.IRModule) -> None:
+        self._cut = self._units.cut(module)
+        self._submit(self._cut)
+
+    def finish(self, final: tvm.IRModule) -> dict[str, bytes]:
+        executable, files = tvm_private.without_kernels(final, self._target), []
+        link_with = link.linker(executable, self._cut.aliases)
+        for number, symbol in enumerate(self._cut.units, 1):
+            progress.show(f"kernel {number} of {len(self._cut.units)}")
+            files.append(self._objects[symbol]())
+        return {"code": link_with(files), "support": self._support.result()}
+
+    def _submit(self, cut: Cut) -> None:
+        for symbol, unit in cut.units.items():
+            if self._context.instruments:  # They are not written for threads, and want to see each pass.
+                self._objects[symbol] = lambda unit=unit: _compile(unit, self._target)  # type: ignore[misc]
+            elif symbol not in self._objects or not symbol:
+                self._objects[symbol] = self._workers.submit(self._object_file, unit).result
+
+    def _object_file(self, unit: tvm.IRModule) -> bytes:
+        # TVM's checks of a kernel's arguments take a quarter of its compile time. They repeat what the
+        # Relax types say, and only a user's functions and passes could make those untrue.
+        bodies = [function.body for function in unit.functions.values()]
+        unchecked = self._all_ours and not find_all(bodies, tirx.AssertStmt)
+        unit = unit.with_attr(_UNCHECKED, True) if unchecked else unit
+        if (code := self._known.find(unit)) is None:
+            # A context is current for one thread.
+            with (
+                tvm.transform.PassContext(config={"tirx.disable_assert": True})
+                if unchecked
+                else self._context
+            ):
+                code = _compile(unit, self._target)
+            self._known.keep(unit, code)
         return code
-    # A context is current for one thread.
-    with contextlib.nullcontext() if context.instruments else context:
-        built = tvm.tirx.build(unit, target)
+
+
+def generator_for(target: Target, use_cache: bool, all_ours: bool) -> Generator:
+    """`all_ours` if the module, the passes and their context hold nothing of the user's."""
+    return _ByKernel(target, use_cache, all_ours) if device_of(target).is_host else Generator(target)
+
+
+def _compile(unit: tvm.IRModule, target: Target) -> bytes:
+    built = tvm.tirx.build(unit, target)
     with tempfile.TemporaryDirectory(prefix="relaxkit-") as folder:
         built.write_to_file(str(path := Path(folder, "kernel.o")))
-        code = path.read_bytes()
-    known.keep(unit, code)
-    return code
+        return path.read_bytes()

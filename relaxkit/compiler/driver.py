@@ -2,14 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
-from relaxkit.base import weights
+from relaxkit.base import tensors, weights
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.base.target import required_features, target_architecture
@@ -19,12 +20,15 @@ from relaxkit.compiler.pipeline import get_pipeline
 from relaxkit.compiler.progress import stage
 from relaxkit.compiler.sources import relax_source
 from relaxkit.compiler.sources.origins import Source
+from relaxkit.passes.lower.site import Watcher, watching
 from relaxkit.runtime.devices import device_of, resolve_target
 from relaxkit.storage import cache, recipes
 from relaxkit.storage.manifest import Code, Interface, Manifest, Needs, StoredSource
 
 # A module attribute, JSON, in which a preparing pass leaves facts for its caller: `Program.notes`.
 NOTES = "relaxkit.notes"
+
+Store = Callable[[Mapping[str, Any]], object]
 
 
 @dataclass
@@ -45,6 +49,25 @@ class _Imported:
     # The model's own names for main's parameters.
     names: list[str]
     needs: Needs | None = None
+
+
+@dataclass
+class _HeadStart:
+    """Other cores compile the kernels and store their weights while the passes go on."""
+
+    generator: codegen.Generator
+    ledger: recipes.Ledger
+    naming: Executor
+    store: Store
+
+    def kernel(self, kernel: tvm.IRModule) -> None:
+        self.generator.foresee(kernel)
+
+    def weights(self, tensor: Any) -> None:
+        if len(data := tensors.as_bytes(tensor)) >= recipes.WORTH_A_THREAD:
+            # It has its name by then, since the thread takes its tasks in order.
+            self.ledger.expect(tensor, self.naming)
+            self.naming.submit(lambda: self.store({recipes.section(self.ledger.name_of(data)): data}))
 
 
 def _import_relax(source: Source) -> _Imported:
@@ -90,6 +113,14 @@ def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
     )
 
 
+def _keeps_a_past(imported: _Imported) -> bool:
+    """Whether the model is a decoder with a KV cache, going by the names that exporters give."""
+    inputs, outputs = imported.interface.inputs, imported.interface.outputs
+    return any(spec.name.startswith("past") for spec in inputs) and any(
+        spec.name == "logits" for spec in outputs
+    )
+
+
 def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSpec], list[TensorSpec]]:
     """The module to compile and its signature. Inputs get back the names that Relax could not spell."""
     module, names = imported.module, imported.names
@@ -103,49 +134,66 @@ def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSp
     return module, [dataclasses.replace(s, name=name) for s, name in zip(inputs, names, strict=True)], outputs
 
 
-def build(source: Source, options: Options, variant: Variant | None, use_cache: bool = False) -> Build:
-    """Compile a source. The manifest has no program if the importer needs to know some inputs first."""
+def build(source: Source, options: Options, variant: Variant | None, use_cache: bool, store: Store) -> Build:
+    """Compile a source. The manifest has no program if the importer needs to know some inputs first.
+
+    Weights are given to `store` as soon as they are known to be among the sections.
+    """
+    # A variant is never saved, and its model already holds the source.
+    own = {} if variant else {recipes.section(name): data for name, data in source.tensors.items()}
+    store(own)
     try:
-        with weights.recording() as derivations:
-            built = _build(source, options, variant or Variant(None), use_cache, derivations)
+        built = _build(source, options, variant or Variant(None), use_cache, store)
     except RelaxkitError:
         raise
     except Exception as error:
         cause = str(error).strip() or type(error).__name__
         raise RelaxkitError(f"the model could not be compiled: {cause}") from error
-    if not variant:  # A variant is never saved, and its model already holds the source.
+    if not variant:
         stored = StoredSource(source.kind, list(source.tensors))
         built.manifest = dataclasses.replace(built.manifest, source=stored)
-        built.sections["graph"] = source.graph
-        built.sections |= {recipes.section(name): data for name, data in source.tensors.items()}
+        built.sections |= own | {"graph": source.graph}
     return built
 
 
-def _build(
-    source: Source, options: Options, variant: Variant, use_cache: bool, derivations: list[weights.Derivation]
-) -> Build:
+def _build(source: Source, options: Options, variant: Variant, use_cache: bool, store: Store) -> Build:
     target = resolve_target(options.target)
     pipeline = get_pipeline(
         target, precision=options.precision, disable=options.disable, extra_passes=options.extra_passes
     )
-    with stage("importing the graph"):
-        imported = _import_relax(source) if source.kind == "relax" else _import_onnx(source, variant.imports)
-    described = cache.VERSIONS, options.to_json(), len(options.extra_passes), imported.interface
-    if imported.needs:
-        return Build(Manifest(*described, None, imported.needs, files=source.files), {})
-    module, inputs, outputs = _prepared(imported, variant)
-    lowered = _lowered(module, pipeline, target)
-
     ledger, host, jit, link_error = recipes.Ledger(source.tensors), target.host or target, None, None
-    with stage("generating code"), codegen.generating(lowered, target, use_cache) as finish:
-        fresh = calling.fresh_outputs(lowered["main"], module["main"].ret_ty)
-        lowered, used = calling.lift_weights(lowered, ledger)
-        names = [weight["name"] for weight in used]
-        made_by = ledger.recipes(derivations, source.tensors, names)
-        try:
-            code = finish(lowered)
-        except link.LinkError as error:
-            code, jit, link_error = {}, codegen.whole(lowered, target).mod, str(error)
+    # Otherwise the module may hold anything, and a later pass may change what the lowerings made.
+    all_ours = source.kind == "onnx" and options.cacheable()
+    with (
+        ThreadPoolExecutor(1, "relaxkit-digest") as naming,
+        weights.recording(lambda tensor: ledger.expect(tensor, naming)) as derivations,
+        codegen.generator_for(target, use_cache, all_ours) as generator,
+    ):
+        with stage("importing the graph"):
+            imported = (
+                _import_relax(source) if source.kind == "relax" else _import_onnx(source, variant.imports)
+            )
+        described = cache.VERSIONS, options.to_json(), len(options.extra_passes), imported.interface
+        if variant.name is None and all_ours and options.target is None and _keeps_a_past(imported):
+            imported.needs = imported.needs or Needs([], [], "generation compiles a program of its own")
+        if imported.needs:
+            return Build(Manifest(*described, None, imported.needs, files=source.files), {})
+        module, inputs, outputs = _prepared(imported, variant)
+        head_start = _HeadStart(generator, ledger, naming, store) if all_ours else None
+        lowered = _lowered(module, pipeline, target, head_start)
+
+        with stage("generating code"):
+            generator.start(lowered)
+            fresh = calling.fresh_outputs(lowered["main"], module["main"].ret_ty)
+            lowered, used = calling.lift_weights(lowered, ledger)
+            names = [weight["name"] for weight in used]
+            made_by = ledger.recipes(derivations, source.tensors, names)
+            origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
+            store(sections := {recipes.section(name): ledger.contents[name] for name in [*names, *origins]})
+            try:
+                code = generator.finish(lowered)
+            except link.LinkError as error:
+                code, jit, link_error = {}, codegen.whole(lowered, target).mod, str(error)
     program = Code(
         device=device_of(target).name,
         architecture=target_architecture(host),
@@ -158,17 +206,15 @@ def _build(
         recipes=made_by,
         link_error=link_error,
     )
-    origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
-    sections = {recipes.section(name): ledger.contents[name] for name in [*names, *origins]}
     return Build(Manifest(*described, program, None, files=source.files), sections | code, jit)
 
 
-def _lowered(module: tvm.IRModule, pipeline: Any, target: Target) -> tvm.IRModule:
+def _lowered(module: tvm.IRModule, pipeline: Any, target: Target, watcher: Watcher | None) -> tvm.IRModule:
     """Stage by stage, to time each; but instruments are shown the pipeline as one pass too."""
     context, module = tvm.transform.PassContext.current(), module.clone()
     with target:
         for step in [pipeline] if context.instruments else pipeline.passes:
-            if step.info.name not in context.disabled_pass:
-                with stage(f"running the stage {step.info.name}"):
+            if (name := step.info.name) not in context.disabled_pass:
+                with stage(f"running the stage {name}"), watching(watcher if name == "lower" else None):
                     module = step(module)
     return module

@@ -6,6 +6,7 @@ import json
 import tvm
 import tvm_ffi
 from tvm.target import Target
+from tvm_ffi.serialization import from_json_graph_str
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.storage import cache
@@ -35,7 +36,7 @@ class KernelCache:
     def find(self, unit: tvm.IRModule) -> bytes | None:
         if self._enabled and (entry := cache.find(self._key(unit), cache.KERNELS)):
             with contextlib.suppress(RelaxkitError, RuntimeError, ValueError):
-                if tvm_ffi.structural_equal(tvm.ir.load_json(entry.read("ir").decode()), unit):
+                if tvm_ffi.structural_equal(from_json_graph_str(entry.read("ir").decode()), unit):
                     return entry.read("object")
         return None
 

@@ -57,8 +57,8 @@ def link_executable(executable: Any) -> bytes:
     )
 
 
-def link_kernels(executable: Any, objects: Sequence[bytes], aliases: Mapping[str, str]) -> bytes:
-    """The same, of an executable without kernels and their object files. It calls them by their aliases."""
+def linker(executable: Any, aliases: Mapping[str, str]) -> Callable[[Sequence[bytes]], bytes]:
+    """The same, of an executable without kernels, once given their object files. It calls them by aliases."""
     compiler, blob = _compiler(), tvm_private.packed_imports(executable)
     # As a string, since C compilers take far longer over a list of numbers.
     text = "".join(map(_OCTAL.__getitem__, blob))
@@ -69,14 +69,21 @@ def link_kernels(executable: Any, objects: Sequence[bytes], aliases: Mapping[str
         call = f"__tvm_ffi_{symbol}(a, b, c, d)"
         lines.append(f"int __tvm_ffi_{name}(void* a, void* b, int c, void* d) {{ return {call}; }}")
 
-    def write(path: str) -> None:
-        files = [Path(path).with_name(f"{number}.o") for number in range(len(objects))]
-        for file, code in zip(files, objects, strict=True):
-            file.write_bytes(code)
+    def compile_glue(path: str) -> None:
         (glue := Path(path).with_name("glue.c")).write_text("\n".join(lines), "utf-8")
-        cc.create_shared(path, [*map(str, files), "-x", "c", str(glue)], ["-s", "-lm"], cc=compiler)
+        cc.create_shared(path, ["-x", "c", str(glue)], ["-c"], cc=compiler)
 
-    return _link(write)
+    def with_kernels(objects: Sequence[bytes]) -> bytes:
+        def write(path: str) -> None:
+            files = [Path(path).with_name(f"{number}.o") for number in range(len(objects) + 1)]
+            for file, code in zip(files, [*objects, compiled_glue], strict=True):
+                file.write_bytes(code)
+            cc.create_shared(path, list(map(str, files)), ["-s", "-lm"], cc=compiler)
+
+        return _link(write)
+
+    compiled_glue = _link(compile_glue)  # While the last kernels are being compiled.
+    return with_kernels
 
 
 def link_support(use_cache: bool = False) -> bytes:

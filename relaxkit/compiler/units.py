@@ -4,6 +4,7 @@ A unit is a kernel, or a subroutine that kernels share. Its symbol comes from it
 same in every model.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -15,64 +16,100 @@ from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.script import SUBROUTINE
 
 
-class Units:
-    """`modules` are the units. `aliases` gives, for each name that the VM calls, the kernel's symbol."""
+@dataclass(frozen=True)
+class Cut:
+    """The units of one module by symbol, and for each name that the VM calls, its kernel's symbol."""
 
-    def __init__(self, module: tvm.IRModule) -> None:
-        self.modules: list[tvm.IRModule] = []
-        self.aliases: dict[str, str] = {}
+    units: dict[str, tvm.IRModule]
+    aliases: dict[str, str]
+
+
+class Units:
+    """Equal functions get one symbol and others different ones, in all the modules that it cuts."""
+
+    def __init__(self) -> None:
+        self._units: dict[str, tvm.IRModule] = {}
+        self._symbols: dict[Any, str] = {}
+        # For a function already seen: its own symbol, then those of its subroutines.
+        self._seen: dict[Any, list[str]] = {}
+        self._functions: dict[tvm.ir.GlobalVar, tirx.PrimFunc] = {}
+        self._callees: dict[tvm.ir.GlobalVar, list[tvm.ir.GlobalVar]] = {}
+
+    def cut(self, module: tvm.IRModule) -> Cut:
         self._functions = {var: f for var, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
         self._callees = {var: _callees(function) for var, function in self._functions.items()}
-        self._symbols: dict[Any, str] = {}
-        self._subroutines: dict[tvm.ir.GlobalVar, str] = {}
         kernels = {var: f for var, f in self._functions.items() if SUBROUTINE not in f.attrs}
         # A user's functions that call each other, or have a convention of their own, keep their names.
         named = {callee for var in kernels for callee in self._callees[var] if callee in kernels}
         named |= {
-            var for var in kernels if "calling_conv" in kernels[var].attrs or named & self._callees[var]
+            var
+            for var, function in kernels.items()
+            if "calling_conv" in function.attrs or named.intersection(self._callees[var])
         }
+        # TVM's own arithmetic on shapes is so little code that it goes with them.
+        named |= {var for var, function in kernels.items() if _is_shape_arithmetic(function)}
+        symbols: list[str] = []
+        aliases = {}
         for var, function in kernels.items():
             if var not in named and "global_symbol" in function.attrs:
-                self.aliases[str(function.attrs["global_symbol"])] = self._add(
-                    "kernel", self._linked(var), {}
-                )
-        if named:
-            self.modules.append(tvm.IRModule({var: self._linked(var) for var in named}))
+                symbols += (found := self._kernel(var))
+                aliases[str(function.attrs["global_symbol"])] = found[0]
+        rest = {"": tvm.IRModule({var: self._linked(var, symbols) for var in named})} if named else {}
+        return Cut({symbol: self._units[symbol] for symbol in symbols} | rest, aliases)
 
-    def _linked(self, var: tvm.ir.GlobalVar) -> tirx.PrimFunc:
-        """A kernel that calls its subroutines by their symbols, and works with pool.c."""
+    def _kernel(self, var: tvm.ir.GlobalVar) -> list[str]:
+        key = tvm_ffi.StructuralKey(self._functions[var].without_attr("global_symbol"))
+        if key not in self._seen:
+            routines: list[str] = []
+            self._seen[key] = [self._add("kernel", self._linked(var, routines), {}), *routines]
+        return self._seen[key]
+
+    def _linked(self, var: tvm.ir.GlobalVar, routines: list[str]) -> tirx.PrimFunc:
+        """A kernel that works with pool.c, and calls subroutines by symbols, which it adds to `routines`."""
+        symbols = {
+            callee: self._routine(callee)
+            for callee in self._callees[var]
+            if SUBROUTINE in self._functions[callee].attrs
+        }
+        routines += symbols.values()
 
         def by_symbol(call: tvm.ir.Call) -> Any:
-            if not isinstance(call.op, tvm.ir.GlobalVar) or SUBROUTINE not in self._functions[call.op].attrs:
-                return call
-            if call.op not in self._subroutines:
-                below = {callee: self._functions[callee] for callee in self._below(call.op)}
-                self._subroutines[call.op] = self._add("routine", self._functions[call.op], below)
-            return tirx.call_extern("int32", self._subroutines[call.op], *call.args)
+            return tirx.call_extern("int32", symbols[call.op], *call.args) if call.op in symbols else call
 
         function = for_the_pool(self._functions[var])
-        if not self._callees[var]:
+        if not symbols:
             return function
         return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, by_symbol)))
 
+    def _routine(self, var: tvm.ir.GlobalVar) -> str:
+        if var not in self._seen:
+            below = {callee: self._functions[callee] for callee in self._below(var)}
+            self._seen[var] = [self._add("routine", self._functions[var], below)]
+        return self._seen[var][0]
+
     def _below(self, var: tvm.ir.GlobalVar) -> set[tvm.ir.GlobalVar]:
-        return self._callees[var].union(*map(self._below, self._callees[var]))
+        return set(self._callees[var]).union(*map(self._below, self._callees[var]))
 
     def _add(self, kind: str, function: tirx.PrimFunc, private: dict[Any, tirx.PrimFunc]) -> str:
-        nameless = function.without_attr("global_symbol")
+        # Outside a module, a callee would be hashed by its address.
+        nameless = tvm.IRModule({"main": function.without_attr("global_symbol"), **private})
         if (key := tvm_ffi.StructuralKey(nameless)) not in self._symbols:
             symbol = f"{kind}_{tvm_ffi.structural_hash(nameless) % 2**64:016x}"
-            while symbol in self._symbols.values():
+            while symbol in self._units:
                 symbol += "_"
             self._symbols[key] = symbol
-            self.modules.append(
-                tvm.IRModule({symbol: nameless.with_attr("global_symbol", symbol), **private})
+            self._units[symbol] = tvm.IRModule(
+                {symbol: function.with_attr("global_symbol", symbol), **private}
             )
         return self._symbols[key]
 
 
-def _callees(function: tirx.PrimFunc) -> set[tvm.ir.GlobalVar]:
-    return set(find_all(function.body, tvm.ir.GlobalVar))
+def _is_shape_arithmetic(function: tirx.PrimFunc) -> bool:
+    return str(function.attrs.get("global_symbol")).startswith(("shape_func", "compute_symbolic_expr"))
+
+
+def _callees(function: tirx.PrimFunc) -> list[tvm.ir.GlobalVar]:
+    return list(dict.fromkeys(find_all(function.body, tvm.ir.GlobalVar)))
 
 
 def for_the_pool(function: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -30,25 +30,43 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError)
 Sections = Iterable[tuple[str, Any]]
 
 
+class Writer:
+    """Writes an archive piece by piece. Each section is a name and a flat buffer of bytes."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._index: dict[str, list[int]] = {}
+        file.write(bytes(_HEADER.size))
+
+    def add(self, sections: Sections) -> None:
+        for name, data in sections:
+            self._index[name] = [self._file.tell(), len(data), zlib.crc32(data)]
+            self._file.write(data)
+
+    def finish(self, manifest: dict[str, Any]) -> None:
+        text, file = json.dumps(manifest | {"sections": self._index}).encode(), self._file
+        header = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), file.tell(), len(text))
+        file.write(text)
+        file.seek(0)
+        file.write(header)
+        file.flush()
+
+
 def write(file: IO[bytes], manifest: dict[str, Any], sections: Sections) -> None:
-    """Write an archive. Each section is a name and a flat buffer of bytes."""
-    file.write(bytes(_HEADER.size))
-    index = {}
-    for name, data in sections:
-        index[name] = [file.tell(), len(data), zlib.crc32(data)]
-        file.write(data)
-    text = json.dumps(manifest | {"sections": index}).encode()
-    header = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), file.tell(), len(text))
-    file.write(text)
-    file.seek(0)
-    file.write(header)
-    file.flush()
+    writer = Writer(file)
+    writer.add(sections)
+    writer.finish(manifest)
+
+
+def partial_beside(path: Path) -> Path:
+    """A name for the file while it is being written."""
+    return path.with_name(f".{secrets.token_hex(8)}.partial")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path` only if the block completes."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = partial_beside(path)
     try:
         with partial.open("x+b") as file:
             yield file
@@ -176,6 +194,9 @@ class Archive:
             raise self.damaged(f"it lacks the section {name!r}")
         return self._index[name]
 
+    def size_of(self, name: str) -> int:
+        return self._entry(name)[1]
+
     def read_into(self, name: str, buffer: Any) -> None:
         """Fill a flat buffer of the section's size, and check it."""
         offset, size, checksum = self._entry(name)
@@ -184,7 +205,7 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         """A section, checked."""
-        buffer = bytearray(self._entry(name)[1])
+        buffer = bytearray(self.size_of(name))
         self.read_into(name, buffer)
         return bytes(buffer)
 

@@ -7,8 +7,10 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +24,7 @@ from relaxkit.storage.recipes import digest
 _DEFAULT_MEGABYTES = 8192
 _ABANDONED_AFTER_SECONDS = 3600  # A partial file this old belongs to a process that was killed.
 _SUFFIX = ".entry"
+_SMALL_BYTES = 16 << 20  # Room for less is made after it is written.
 # The folder, inside the cache's, of the many small entries that models share.
 KERNELS = "kernels"
 
@@ -99,21 +102,73 @@ def make_room(needed: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def store(key: str | None, manifest: dict[str, Any], sections: Mapping[str, Any]) -> Archive:
-    """Write an archive into the cache; without a key, or if that fails, spill it."""
-    size = sum(map(len, sections.values()))
-    # If relaxkit was edited while this process ran, the result belongs to neither version.
-    if key and size <= size_limit() and _code_digest() == VERSIONS["relaxkit_code"]:
+class Draft(contextlib.ExitStack):
+    """An archive that another thread writes while its last sections are still being made.
+
+    It goes into the cache; without a key, or if that fails, it is spilled.
+    """
+
+    def __init__(self, key: str | None) -> None:
+        super().__init__()
+        self._path = folder() / (key + _SUFFIX) if key else None
+        self._partial: Path | None = None
+        self._writer: rkx.Writer | None = None
+        self._sections: dict[str, Any] = {}
+        self._size, self._lock = 0, threading.Lock()
+        self._room = _SMALL_BYTES
+        self._steps: list[Future[None]] = []
+        self._thread = ThreadPoolExecutor(1, "relaxkit-store")
+
+    def __exit__(self, *error: Any) -> None:
+        self._thread.shutdown(cancel_futures=True)
         with contextlib.suppress(OSError):
-            folder().mkdir(0o700, parents=True, exist_ok=True)
-            make_room(size)
-            path = folder() / (key + _SUFFIX)
-            with rkx.replacing(path) as file:
-                rkx.write(file, manifest, sections.items())
-                entry = Archive(file, str(path))
+            super().__exit__(*error)
+
+    def add(self, sections: Mapping[str, Any]) -> None:
+        """From any thread. A name that is already there is skipped."""
+        with self._lock:
+            new = {name: data for name, data in sections.items() if name not in self._sections}
+            self._sections |= new
+            self._size += sum(map(len, new.values()))
+            self._steps.append(self._thread.submit(self._write, new, self._size))
+
+    def _write(self, sections: Mapping[str, Any], total: int) -> None:
+        if self._writer is None:
+            if self._path and total <= size_limit():
+                folder().mkdir(0o700, parents=True, exist_ok=True)
+                self._partial = rkx.partial_beside(self._path)
+                self.callback(self._partial.unlink, missing_ok=True)
+            opened = self._partial.open("x+b") if self._partial else tempfile.TemporaryFile()  # noqa: SIM115
+            self._file = self.enter_context(opened)
+            self._writer = rkx.Writer(self._file)
+        if self._partial and total > size_limit():  # It goes on without a name.
+            self._partial.unlink()
+            self._partial = None
+        if self._partial and total > self._room:
+            make_room(size := sum(map(len, sections.values())))
+            self._room = total + max(size, _SMALL_BYTES)
+        self._writer.add(sections.items())
+
+    def finish(self, manifest: dict[str, Any], sections: Mapping[str, Any], keep: bool = True) -> Archive:
+        self.add(sections)
+        with contextlib.suppress(OSError):
+            for step in self._steps:
+                step.result()
+            assert self._writer is not None
+            self._writer.finish(manifest)
+            # If relaxkit was edited while this process ran, the result belongs to neither version.
+            if not (keep and self._partial and self._path and _code_digest() == VERSIONS["relaxkit_code"]):
+                return Archive(self._file, "the compiled model")
+            entry = Archive(self._file, str(self._path))
+            self._partial.replace(self._path)
             make_room(0)
             return entry
-    return spill(lambda file: rkx.write(file, manifest, sections.items()), "the compiled model")
+        return spill(lambda file: rkx.write(file, manifest, self._sections.items()), "the compiled model")
+
+
+def store(key: str | None, manifest: dict[str, Any], sections: Mapping[str, Any]) -> Archive:
+    with Draft(key) as draft:
+        return draft.finish(manifest, sections)
 
 
 def keep_small(key: str, sections: Mapping[str, Any]) -> None:

@@ -27,6 +27,11 @@ class Needs:
     shapes: list[str]
     reason: str
 
+    @property
+    def is_deferred(self) -> bool:
+        """Nothing is needed: the program is only not compiled before it is used."""
+        return not (self.values or self.shapes)
+
 
 @dataclass(frozen=True)
 class Code:

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from relaxkit.storage.archive import Archive
 
 # A smaller constant stays inside the graph or the code.
 WEIGHT_BYTES = 4096
+WORTH_A_THREAD = 1 << 18
 
 
 def digest(data: Any) -> str:
@@ -31,14 +33,25 @@ class Ledger:
 
     def __init__(self, named: Mapping[str, np.ndarray] | None = None) -> None:
         self.contents: dict[str, np.ndarray] = {}
-        self._named = {(data.ctypes.data, len(data)): (name, data) for name, data in (named or {}).items()}
+        # Each array is held, so that its address is not used again.
+        self._named: dict[tuple[int, int], tuple[str | Future[str], np.ndarray]] = {
+            (data.ctypes.data, len(data)): (name, data) for name, data in (named or {}).items()
+        }
+
+    def expect(self, tensor: Any, workers: Executor) -> None:
+        """Have a large tensor's name worked out meanwhile."""
+        data = tensors.as_bytes(tensor)
+        if len(data) >= WORTH_A_THREAD and (place := (data.ctypes.data, len(data))) not in self._named:
+            self._named[place] = workers.submit(digest, data), data
+
+    def name_of(self, data: np.ndarray) -> str:
+        if (place := (data.ctypes.data, len(data))) not in self._named:
+            self._named[place] = digest(data), data
+        name = self._named[place][0]
+        return name if isinstance(name, str) else name.result()
 
     def describe(self, tensor: Any) -> dict[str, Any]:
-        data = tensors.as_bytes(tensor)
-        place = (data.ctypes.data, len(data))
-        if place not in self._named:
-            self._named[place] = digest(data), data  # Held, so that its address is not used again.
-        name = self._named[place][0]
+        name = self.name_of(data := tensors.as_bytes(tensor))
         self.contents.setdefault(name, data)
         return {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape), "bytes": len(data)}
 

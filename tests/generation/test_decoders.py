@@ -1,10 +1,13 @@
 """Each way of exporting a decoder generates what ONNX Runtime does."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 import relaxkit
 from relaxkit.base import tensors
+from relaxkit.compiler import driver
 from relaxkit.generation import generate
 from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
 from tests.generation import decoders
@@ -101,3 +104,19 @@ def test_the_program_refuses_to_write_past_its_cache(summing):
     with pytest.raises(relaxkit.RelaxkitError, match="capacity"):
         decoder._program.run(dict(zip(decoder._names, arguments, strict=True)))
     assert not memory.any()
+
+
+def test_only_the_program_that_is_used_is_compiled(monkeypatch, tmp_path):
+    programs, real = [], driver._lowered
+    monkeypatch.setattr(driver, "_lowered", lambda *arguments: programs.append(1) or real(*arguments))
+    proto = decoders.summing()
+    model, wanted = relaxkit.compile(proto), Reference(proto).greedy(PROMPT, 5)
+    assert list(generate(model, PROMPT, 5)) == wanted and len(programs) == 1
+
+    interface = open_decoder(model).interface
+    inputs = interface.feed(PROMPT, 0) | interface.empty_pasts()
+    model.save(tmp_path / "model.rkx")
+    for each in (model, relaxkit.load(tmp_path / "model.rkx"), pickle.loads(pickle.dumps(model))):
+        assert each.run(inputs)[interface.logits][0, -1].argmax() == wanted[0]
+    assert len(programs) == 2
+    assert list(generate(each, PROMPT, 5)) == wanted

@@ -166,7 +166,7 @@ def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder,
     from tests.runtime.models import assert_right
     if sys.argv[2] == "killed":
         cache.keep_small = lambda *_: None
-        archive.write = lambda file, *_: (file.write(archive.MAGIC), file.flush(), os._exit(0))
+        archive.Writer.finish = lambda *_: os._exit(0)
     assert_right(relaxkit.compile(sys.argv[1]))
     """
     path = write(encoder(), tmp_path / "encoder.onnx")

@@ -1,5 +1,6 @@
 """ONNX models as sources."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -7,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from relaxkit import frontend
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.compiler.sources.onnx_file import NAMED, Skimmed
 from relaxkit.compiler.sources.origins import Source, file_digest
 from relaxkit.frontend.builder import FOLD_LIMIT
 from relaxkit.frontend.tensors import dtype_name, external_file, to_array
 from relaxkit.storage.recipes import WEIGHT_BYTES, digest
 
-# The key of an `external_data` entry whose value is a tensor's digest.
-_NAMED = "relaxkit.tensor"
 _LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
@@ -49,13 +50,18 @@ def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
     return data
 
 
-def take_apart(given: Path | bytes | onnx.ModelProto) -> Source:
+def take_apart(given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = None) -> Source:
+    """`skimmed` is what has already been read of a path."""
     if isinstance(given, onnx.ModelProto):
         given, original = onnx.ModelProto(), given
         given.CopyFrom(original)
-    model = frontend.read_model(given)
+    model = None
+    if skimmed and isinstance(given, Path):
+        with contextlib.suppress(DecodeError):
+            model = frontend.OnnxModel(onnx.ModelProto.FromString(skimmed.model), given.absolute())
+    model = model or frontend.read_model(given)
     files: dict[str, str] = {}
-    contents: dict[str, np.ndarray] = {}
+    contents = dict(skimmed.tensors if skimmed else {})
     for tensor in _tensors_in(model.proto):
         if tensor.data_location == tensor.EXTERNAL:
             file = external_file(tensor, model.path)[0]
@@ -102,12 +108,12 @@ def with_replaced(source: Source, arrays: Mapping[str, np.ndarray]) -> Source:
 def _set_aside(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
     contents[name := digest(data)] = tensors.aligned_copy(data)
     tensor.ClearField("raw_data")
-    tensor.external_data.add(key=_NAMED, value=name)
+    tensor.external_data.add(key=NAMED, value=name)
 
 
 def _stored_data(tensor: onnx.TensorProto, source: Source) -> np.ndarray | None:
     last = tensor.external_data[-1] if tensor.external_data else None
-    return source.tensors.get(last.value) if last is not None and last.key == _NAMED else None
+    return source.tensors.get(last.value) if last is not None and last.key == NAMED else None
 
 
 def put_together(source: Source) -> frontend.OnnxModel:

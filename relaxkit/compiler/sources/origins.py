@@ -4,13 +4,15 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.base.tensors import aligned_copy
+from relaxkit.base.tensors import aligned_bytes
 from relaxkit.base.tvm_import import import_tvm
+from relaxkit.compiler.sources import onnx_file
 from relaxkit.storage import recipes
 from relaxkit.storage.archive import Archive, is_archive
 
@@ -31,8 +33,13 @@ class Source:
     def stored_in(cls, archive: Archive) -> "Source":
         if (stored := archive.manifest.source) is None:
             raise archive.damaged("it holds no source")
-        tensors = {name: aligned_copy(archive.read(recipes.section(name))) for name in stored.tensors}
+        tensors = {name: _aligned(archive, recipes.section(name)) for name in stored.tensors}
         return cls(stored.kind, archive.read("graph"), tensors)
+
+
+def _aligned(archive: Archive, section: str) -> Any:
+    archive.read_into(section, data := aligned_bytes(archive.size_of(section)))
+    return data
 
 
 def file_digest(path: Path) -> str:
@@ -71,6 +78,13 @@ class Origin:
     def stored_in(cls, archive: Archive) -> "Origin":
         return cls(recipes.digest(archive.read("graph")), lambda: Source.stored_in(archive))
 
+    def start_reading(self, workers: Executor) -> Callable[[], Source]:
+        """`read`, of which the part that needs no compiler begins now."""
+        if (path := self.path) is None or path.suffix == ".pt2":
+            return self.read
+        skimmed = workers.submit(onnx_file.skim, path)
+        return lambda: _take_apart(path, skimmed.result())
+
     def is_unchanged(self) -> bool:
         """False if the file was rewritten since its identity was taken."""
         return not self.path or self.still_has({self.path.name: self.identity})
@@ -87,7 +101,7 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _take_apart(given: Any) -> Source:
+def _take_apart(given: Any, skimmed: onnx_file.Skimmed | None = None) -> Source:
     if isinstance(given, Source):
         return given
     import_tvm()
@@ -102,7 +116,7 @@ def _take_apart(given: Any) -> Source:
     if isinstance(given, Path | bytes) or _is_a(given, "onnx", "ModelProto"):
         from relaxkit.compiler.sources import onnx_source
 
-        return onnx_source.take_apart(given)
+        return onnx_source.take_apart(given, skimmed)
     from relaxkit.compiler.sources import relax_source
 
     if _is_a(given, "tvm", "IRModule"):

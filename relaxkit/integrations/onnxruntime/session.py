@@ -74,6 +74,7 @@ class InferenceSession:
                 self._model = compile_or_load(
                     changed, self._model._threads_asked, **self._model._options.to_json()
                 )
+        self._model._variants.first()  # A session is ready once it is made.
         self._options = sess_options
         self._providers = [_CUDA, _CPU] if target else [_CPU]
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
