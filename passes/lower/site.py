@@ -24,7 +24,7 @@ Built = dict[Hashable, tuple[tvm.ir.GlobalVar, list[Expr]]]
 class Watcher(Protocol):
     """Is shown what the lowerings make, and may start to compile or store it."""
 
-    def kernel(self, kernel: tvm.IRModule) -> None: ...
+    def kernel(self, kernel: tvm.IRModule) -> tvm.IRModule: ...
 
     def weights(self, tensor: Any) -> None: ...
 
@@ -122,13 +122,12 @@ class Site:
     ) -> tuple[tvm.ir.GlobalVar, list[Expr]]:
         builder = self.graph.builder
         if isinstance(kernel, tvm.IRModule):
+            kernel = watcher.kernel(kernel) if (watcher := _watcher.get()) else kernel
             for callee, func in kernel.functions_items():
                 if callee.name_hint != "main" and callee.name_hint not in self.built:
                     self.built[callee.name_hint] = callee, []
                     if callee.name_hint not in builder.get():
                         builder.update_func(callee, func)
-            if watcher := _watcher.get():
-                watcher.kernel(kernel)
             kernel = kernel["main"]
         variables = [param for param in kernel.params if tvm.ir.is_prim_expr(param)]
         return builder.add_func(s_tir.renew_defs(kernel.without_attr("global_symbol")), name), variables

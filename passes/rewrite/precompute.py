@@ -101,7 +101,7 @@ def _evaluate(
 
     target = host_target()
     # Reports, instruments and recipes are about the user's module, not this one.
-    with tvm.transform.PassContext(), record.recording(), weights.recording():
+    with tvm.transform.PassContext(), record.recording(), weights.recording(lambda _: None):
         mod = _on_one_thread(pipeline_for(target)(relax.transform.Normalize()(mod)))
         machine = relax.VirtualMachine(relax.build(mod, target, relax_pipeline=None), tvm.cpu(), "naive")
     return list(machine["main"]())

@@ -4,11 +4,11 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
+from relaxkit.base.workers import Workers
 from relaxkit.compiler import progress
 from relaxkit.compiler.options import Options, Variant
 from relaxkit.compiler.sources.origins import Origin
@@ -60,7 +60,7 @@ def _collecting_seldom() -> Iterator[None]:
 def _build(
     origin: Origin, options: Options, key: str | None, variant: Variant | None, use_cache: bool
 ) -> tuple[Archive, Any, int]:
-    with _collecting_seldom(), cache.Draft(key) as draft, ThreadPoolExecutor(1, "relaxkit-read") as reader:
+    with cache.Draft(key) as draft, Workers(1, "relaxkit-read") as reader:
         read = origin.start_reading(reader)
         with progress.stage("loading the compiler"):
             import_tvm()
@@ -94,12 +94,12 @@ def obtain(
                 return Compiled(entry, threads, siblings=siblings)
         except RelaxkitError as error:
             _log.info("compiling again: %s", error)
-    with progress.on_terminal("relaxkit is compiling"):
+    with progress.on_terminal("relaxkit is compiling"), _collecting_seldom():
         archive, jit, size = _build(origin, options, key, variant, use_cache)
-    if size > _WORTH_COLLECTING:
-        gc.collect()
-        native.release_freed_memory()
-        native.release_compiler_pages()
+        if size > _WORTH_COLLECTING:
+            gc.collect()
+            native.release_freed_memory()
+            native.release_compiler_pages()
     return Compiled(archive, threads, jit, siblings)
 
 

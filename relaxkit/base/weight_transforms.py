@@ -7,7 +7,7 @@ import numpy as np
 
 from relaxkit.base.tensors import aligned_array
 
-_COLUMNS_AT_ONCE = 64
+_COLUMNS_AT_ONCE, _CACHED_VALUES = 64, 4096
 
 
 def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
@@ -48,7 +48,9 @@ def astype(array: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
-    return np.concatenate(arrays, axis)
+    shape = list(arrays[0].shape)
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    return np.concatenate(arrays, axis, out=aligned_array(shape, arrays[0].dtype))
 
 
 def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
@@ -61,14 +63,15 @@ def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:
     """Pack several (K, N) matrices so that each panel holds the same columns of them all."""
     if len(matrices) == 1:
         return pack_panels(matrices[0], width)
-    return np.concatenate([pack_panels(matrix, width // len(matrices)) for matrix in matrices], axis=-1)
+    return concat(*(pack_panels(matrix, width // len(matrices)) for matrix in matrices), axis=-1)
 
 
 def conv_matrices(weights: np.ndarray, groups: int, merged: int) -> np.ndarray:
     """(O, I, *taps) to (merged groups, taps, inputs, outputs), block-diagonal within a merged group."""
     joined, outputs, inputs = groups // merged, len(weights) // groups, weights.shape[1]
     blocks = weights.reshape(merged, joined, outputs, inputs, -1).transpose(1, 0, 4, 3, 2)
-    matrix = np.zeros((merged, blocks.shape[2], joined, inputs, joined, outputs), weights.dtype)
+    matrix = aligned_array((merged, blocks.shape[2], joined, inputs, joined, outputs), weights.dtype)
+    matrix.fill(0)
     for index, block in enumerate(blocks):
         matrix[:, :, index, :, index] = block
     return matrix.reshape(merged, -1, joined * inputs, joined * outputs)
@@ -81,10 +84,18 @@ def pack_depthwise(weights: np.ndarray) -> np.ndarray:
 
 def winograd_points(weights: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
     """(O, I, 3, 3) to (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
-    taps = np.ascontiguousarray(weights.transpose(2, 3, 1, 0), np.float64)
-    halves: list[Any] = [sum(c * tap for c, tap in zip(row, taps, strict=True)) for row in matrix]
-    points = (sum(c * tap for c, tap in zip(row, half, strict=True)) for half in halves for row in matrix)
-    return np.stack([np.asarray(point, weights.dtype) for point in points])
+    outputs, inputs, size = *weights.shape[:2], len(matrix)
+    points, step = (
+        aligned_array((size, size, inputs, outputs), weights.dtype),
+        max(_CACHED_VALUES // outputs, 1),
+    )
+    factors = np.array(matrix).T[:, :, None, None]  # For each tap, its share in each point.
+    for first in range(0, inputs, step):
+        taps = np.ascontiguousarray(weights[:, first : first + step].transpose(2, 3, 1, 0), np.float64)
+        halves: Any = sum(c[:, None] * tap for c, tap in zip(factors, taps, strict=True))
+        for row, half in zip(points, halves, strict=True):
+            row[:, first : first + step] = sum(c * tap for c, tap in zip(factors, half, strict=True))
+    return points.reshape(-1, inputs, outputs)
 
 
 def flip(array: np.ndarray, axis: int) -> np.ndarray:

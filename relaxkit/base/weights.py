@@ -7,7 +7,7 @@ import nothing of the compiler, so a saved model can replay them when it is load
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,23 +29,22 @@ class Derivation:
     result: Any
 
 
-class Log(list[Derivation]):
-    """The derivations of one compile, in order. `tell` is given each result as it is made."""
+@dataclass
+class _Log:
+    tell: Callable[[Derivation], object]
+    # Each holds its sources, so their addresses are not used again.
+    made: dict[Any, Derivation] = field(default_factory=dict)
 
-    def __init__(self, tell: Callable[[Any], object] | None) -> None:
-        self.tell = tell
-        self.results: dict[Any, Any] = {}
 
-
-_log: contextvars.ContextVar[Log | None] = contextvars.ContextVar("derivations", default=None)
+_log: contextvars.ContextVar[_Log | None] = contextvars.ContextVar("derivations", default=None)
 
 
 @contextlib.contextmanager
-def recording(tell: Callable[[Any], object] | None = None) -> Iterator[Log]:
-    """Collect every derivation made inside the block."""
-    token = _log.set(log := Log(tell))
+def recording(tell: Callable[[Derivation], object]) -> Iterator[None]:
+    """`tell` is given every derivation made inside the block. A repeated one is made only once."""
+    token = _log.set(_Log(tell))
     try:
-        yield log
+        yield
     finally:
         _log.reset(token)
 
@@ -55,19 +54,16 @@ def derive(transform: Transform, *sources: Any, **options: Any) -> Any:
     import tvm
 
     values, log = tuple(source.value for source in sources), _log.get()
-    # The log holds the sources, so their addresses are not used again.
     places = tuple((tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)) for tensor in values)
     own = getattr(transform, "__module__", "") == weight_transforms.__name__
     key = (transform, places, repr(options)) if own else None
-    if log is not None and key in log.results:
-        return tvm.relax.const(log.results[key])
-    result = _as_tensor(transform(*map(view, values), **options))
-    if log is not None:
-        log.append(Derivation(transform, values, options, result))
-        log.results |= {key: result} if key else {}
-        if log.tell:
-            log.tell(result)
-    return tvm.relax.const(result)
+    if log and key in log.made:
+        return tvm.relax.const(log.made[key].result)
+    step = Derivation(transform, values, options, _as_tensor(transform(*map(view, values), **options)))
+    if log:
+        log.made |= {key: step} if key else {}
+        log.tell(step)
+    return tvm.relax.const(step.result)
 
 
 def _as_tensor(array: np.ndarray) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from tvm.target import Target
 
 from relaxkit.base import tvm_private
 from relaxkit.base.cores import available_cores
+from relaxkit.base.workers import Workers
 from relaxkit.compiler import link, progress
 from relaxkit.compiler.kernel_cache import KernelCache
 from relaxkit.compiler.units import Cut, Units
@@ -36,8 +36,9 @@ class Generator(contextlib.ExitStack):
         super().__init__()
         self._target = target
 
-    def foresee(self, kernel: tvm.IRModule) -> None:
-        """A lowering has made this kernel. The program will probably hold it."""
+    def foresee(self, kernel: tvm.IRModule) -> tvm.IRModule:
+        """A lowering has made this kernel. The program will probably hold it, in the form returned."""
+        return kernel
 
     def start(self, module: tvm.IRModule) -> None:
         """These are the program's kernels. Its Relax functions may still change."""
@@ -55,12 +56,13 @@ class _ByKernel(Generator):
         self._objects: dict[str, Callable[[], bytes]] = {}
         self._cut = Cut({}, {})
         self.callback(self._known.trim)
-        self._workers = ThreadPoolExecutor(available_cores(), "relaxkit-compile")
+        self._workers = Workers(available_cores(), "relaxkit-compile")
         self.callback(self._workers.shutdown, cancel_futures=True)
         self._support = self._workers.submit(link.link_support, use_cache)
 
-    def foresee(self, kernel: tvm.IRModule) -> None:
-        self._submit(self._units.cut(StoreLets(self._target)(kernel)))
+    def foresee(self, kernel: tvm.IRModule) -> tvm.IRModule:
+        self._submit(self._units.cut(final := StoreLets(self._target)(kernel)))
+        return final
 
     def start(self, module: tvm.IRModule) -> None:
         self._cut = self._units.cut(module)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +26,7 @@ from relaxkit.storage.manifest import Code, Interface, Manifest, Needs, StoredSo
 
 # A module attribute, JSON, in which a preparing pass leaves facts for its caller: `Program.notes`.
 NOTES = "relaxkit.notes"
+_WORTH_STORING_EARLY = 1 << 18
 
 Store = Callable[[Mapping[str, Any]], object]
 
@@ -57,17 +57,14 @@ class _HeadStart:
 
     generator: codegen.Generator
     ledger: recipes.Ledger
-    naming: Executor
     store: Store
 
-    def kernel(self, kernel: tvm.IRModule) -> None:
-        self.generator.foresee(kernel)
+    def kernel(self, kernel: tvm.IRModule) -> tvm.IRModule:
+        return self.generator.foresee(kernel)
 
     def weights(self, tensor: Any) -> None:
-        if len(data := tensors.as_bytes(tensor)) >= recipes.WORTH_A_THREAD:
-            # It has its name by then, since the thread takes its tasks in order.
-            self.ledger.expect(tensor, self.naming)
-            self.naming.submit(lambda: self.store({recipes.section(self.ledger.name_of(data)): data}))
+        if len(data := tensors.as_bytes(tensor)) >= _WORTH_STORING_EARLY:
+            self.store({recipes.section(self.ledger.name_of(data)): data})
 
 
 def _import_relax(source: Source) -> _Imported:
@@ -164,11 +161,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
     ledger, host, jit, link_error = recipes.Ledger(source.tensors), target.host or target, None, None
     # Otherwise the module may hold anything, and a later pass may change what the lowerings made.
     all_ours = source.kind == "onnx" and options.cacheable()
-    with (
-        ThreadPoolExecutor(1, "relaxkit-digest") as naming,
-        weights.recording(lambda tensor: ledger.expect(tensor, naming)) as derivations,
-        codegen.generator_for(target, use_cache, all_ours) as generator,
-    ):
+    with weights.recording(ledger.note), codegen.generator_for(target, use_cache, all_ours) as generator:
         with stage("importing the graph"):
             imported = (
                 _import_relax(source) if source.kind == "relax" else _import_onnx(source, variant.imports)
@@ -179,7 +172,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
         if imported.needs:
             return Build(Manifest(*described, None, imported.needs, files=source.files), {})
         module, inputs, outputs = _prepared(imported, variant)
-        head_start = _HeadStart(generator, ledger, naming, store) if all_ours else None
+        head_start = _HeadStart(generator, ledger, store) if all_ours else None
         lowered = _lowered(module, pipeline, target, head_start)
 
         with stage("generating code"):
@@ -187,7 +180,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
             fresh = calling.fresh_outputs(lowered["main"], module["main"].ret_ty)
             lowered, used = calling.lift_weights(lowered, ledger)
             names = [weight["name"] for weight in used]
-            made_by = ledger.recipes(derivations, source.tensors, names)
+            made_by = ledger.recipes(names)
             origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
             store(sections := {recipes.section(name): ledger.contents[name] for name in [*names, *origins]})
             try:

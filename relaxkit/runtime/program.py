@@ -1,5 +1,6 @@
 """Compiled code and its weights, loaded and ready to call from any thread."""
 
+import itertools
 import re
 import threading
 import weakref
@@ -12,6 +13,7 @@ import tvm_ffi
 from relaxkit.base import cpu, tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import format_shape, numpy_dtype
+from relaxkit.base.workers import side_by_side
 from relaxkit.runtime import native, threads
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.inputs import Binder
@@ -44,14 +46,14 @@ def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str,
     in_place = DEVICES[code.device].is_host
     # One block in order of use, so that a run walks through it. For a GPU it is only a stop on the way.
     block = tensors.aligned_bytes(sum(spans.values()) if in_place else max(spans.values(), default=0))
-    start = 0
-    for name, span in spans.items():
-        buffer = block[start : start + sizes[name]]
-        recipes.fill(archive, code.recipes, name, buffer)
-        weights[name] = (
-            tensors.borrow(buffer) if in_place else tensors.copy_to(device, tensors.borrow(buffer))
-        )
-        start += span * in_place
+    starts = dict(zip(spans, itertools.accumulate(spans.values(), initial=0), strict=False))
+
+    def load(name: str) -> None:
+        recipes.fill(archive, code.recipes, name, buffer := block[starts[name] * in_place :][: sizes[name]])
+        tensor = tensors.borrow(buffer)
+        weights[name] = tensor if in_place else tensors.copy_to(device, tensor)
+
+    list((side_by_side if in_place else map)(load, list(spans)))
     if any(recipes.section(name) not in archive for name in spans):
         native.release_freed_memory()  # The recipes' ingredients.
     return weights

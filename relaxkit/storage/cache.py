@@ -10,13 +10,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any
 
 import relaxkit
 from relaxkit.base import cpu
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.workers import Workers
 from relaxkit.storage import archive as rkx
 from relaxkit.storage.archive import Archive
 from relaxkit.storage.recipes import digest
@@ -117,7 +118,7 @@ class Draft(contextlib.ExitStack):
         self._size, self._lock = 0, threading.Lock()
         self._room = _SMALL_BYTES
         self._steps: list[Future[None]] = []
-        self._thread = ThreadPoolExecutor(1, "relaxkit-store")
+        self._thread = Workers(1, "relaxkit-store")
 
     def __exit__(self, *error: Any) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -3,8 +3,7 @@
 import hashlib
 import importlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from relaxkit.storage.archive import Archive
 
 # A smaller constant stays inside the graph or the code.
 WEIGHT_BYTES = 4096
-WORTH_A_THREAD = 1 << 18
 
 
 def digest(data: Any) -> str:
@@ -31,45 +29,38 @@ def section(name: str) -> str:
 class Ledger:
     """Names the tensors of one build, and works out which of them need not be stored."""
 
-    def __init__(self, named: Mapping[str, np.ndarray] | None = None) -> None:
+    def __init__(self, named: Mapping[str, np.ndarray]) -> None:
         self.contents: dict[str, np.ndarray] = {}
         # Each array is held, so that its address is not used again.
-        self._named: dict[tuple[int, int], tuple[str | Future[str], np.ndarray]] = {
-            (data.ctypes.data, len(data)): (name, data) for name, data in (named or {}).items()
-        }
+        self._named = {(data.ctypes.data, len(data)): (name, data) for name, data in named.items()}
+        self._recipes: dict[str, Any] = {}
 
-    def expect(self, tensor: Any, workers: Executor) -> None:
-        """Have a large tensor's name worked out meanwhile."""
-        data = tensors.as_bytes(tensor)
-        if len(data) >= WORTH_A_THREAD and (place := (data.ctypes.data, len(data))) not in self._named:
-            self._named[place] = workers.submit(digest, data), data
+    def note(self, step: Derivation) -> None:
+        """Learn how a tensor was made. It is named after that recipe, which saves reading it."""
+        if _replayable(step):
+            transform = f"{step.transform.__module__}:{step.transform.__name__}"
+            sources = [self.describe(tensor) for tensor in step.sources]
+            recipe = {"transform": transform, "sources": sources, "options": step.options}
+            data = tensors.as_bytes(step.result)
+            if (place := (data.ctypes.data, len(data))) not in self._named:  # A reshape keeps its name.
+                self._named[place] = (name := digest(json.dumps(recipe).encode())), data
+                self._recipes[name] = recipe
 
     def name_of(self, data: np.ndarray) -> str:
         if (place := (data.ctypes.data, len(data))) not in self._named:
             self._named[place] = digest(data), data
-        name = self._named[place][0]
-        return name if isinstance(name, str) else name.result()
+        return self._named[place][0]
 
     def describe(self, tensor: Any) -> dict[str, Any]:
         name = self.name_of(data := tensors.as_bytes(tensor))
         self.contents.setdefault(name, data)
         return {"name": name, "dtype": str(tensor.dtype), "shape": list(tensor.shape), "bytes": len(data)}
 
-    def recipes(
-        self, log: Sequence[Derivation], stored: Iterable[str], wanted: Iterable[str]
-    ) -> dict[str, Any]:
-        """The recipes that lead from `stored` tensors, and others with no known origin, to `wanted` ones."""
-        known = set(stored)
-        every = {}
-        for step in filter(_replayable, log):
-            sources = [self.describe(tensor) for tensor in step.sources]
-            # Only a tensor's first origin counts, so that no recipe can need its own result.
-            known.update(source["name"] for source in sources)
-            if (name := self.describe(step.result)["name"]) not in known:
-                known.add(name)
-                transform = f"{step.transform.__module__}:{step.transform.__name__}"
-                every[name] = {"transform": transform, "sources": sources, "options": step.options}
-        return {name: every[name] for name in ingredients(every, wanted) if name in every}
+    def recipes(self, wanted: Iterable[str]) -> dict[str, Any]:
+        """The recipes that lead to these tensors from those that have none."""
+        return {
+            name: self._recipes[name] for name in ingredients(self._recipes, wanted) if name in self._recipes
+        }
 
 
 def _replayable(step: Derivation) -> bool:

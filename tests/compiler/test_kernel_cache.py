@@ -176,3 +176,18 @@ def test_one_threads_compile_does_not_stop_anothers(monkeypatch, place):
         finally:
             free.set()
     assert_right(first.result())
+
+
+def test_a_thread_compiles_after_the_main_thread_has_ended(cache_folder):
+    script = """
+    import sys, threading; sys.modules["torch"] = None
+    import relaxkit
+    from tests.runtime.models import assert_right, encoder
+    compile = relaxkit.compile
+    def late():
+        threading.main_thread().join()
+        assert_right(compile(encoder()))
+        print("done")
+    threading.Thread(target=late).start()
+    """
+    assert in_new_process(script) == "done"

@@ -12,9 +12,12 @@ from typing import Any
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tensors import aligned_bytes
 from relaxkit.base.tvm_import import import_tvm
+from relaxkit.base.workers import side_by_side
 from relaxkit.compiler.sources import onnx_file
 from relaxkit.storage import recipes
 from relaxkit.storage.archive import Archive, is_archive
+
+_PART_BYTES = 1 << 20
 
 
 @dataclass
@@ -43,12 +46,18 @@ def _aligned(archive: Archive, section: str) -> Any:
 
 
 def file_digest(path: Path) -> str:
-    try:
-        if not path.is_file():
-            path.stat()
-            raise RelaxkitError(f"cannot read {path}: it is not a file")
+    """Of the digests of its parts, so that several cores can work on it."""
+
+    def part(start: int) -> bytes:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            file.seek(start)
+            return hashlib.sha256(file.read(_PART_BYTES)).digest()
+
+    try:
+        starts = range(0, path.stat().st_size, _PART_BYTES)
+        if not path.is_file():
+            raise RelaxkitError(f"cannot read {path}: it is not a file")
+        return recipes.digest(b"".join(side_by_side(part, starts)))
     except (OSError, ValueError) as error:
         raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 

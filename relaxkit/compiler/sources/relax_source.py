@@ -26,7 +26,7 @@ def _map_constants(module: tvm.IRModule, change: Callable[[GenericConst], Any]) 
 
 
 def take_apart(module: tvm.IRModule) -> Source:
-    ledger = Ledger()
+    ledger = Ledger({})
 
     def by_name(constant: GenericConst) -> GenericConst:
         if not is_weight(constant):
