@@ -4,6 +4,8 @@ Each has a process of its own and an empty cache. A process does nothing while t
 """
 
 import argparse
+import compileall
+import contextlib
 import os
 import pickle
 import statistics
@@ -11,14 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.suite import OTHERS, QUANTIZED, SUITE, model_path
+from benchmarks.suite import OCR, OTHERS, QUANTIZED, SUITE, model_path
 from benchmarks.timing import checked_error, report
 
 _ROOT = Path(__file__).parents[1]
-_SETS = {"suite": SUITE, "others": OTHERS, "quantized": QUANTIZED}
+_SETS = {"suite": SUITE, "others": OTHERS, "quantized": QUANTIZED, "ocr": OCR}
 # It uses only public names, which every commit has.
 _WORKER = """
 import pickle, statistics, sys, time
@@ -39,7 +42,7 @@ while True:
 """
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager):
     """`first` is the first result, which came `wait` seconds after Python was started."""
 
     def __init__(self, checkout: Path, cache: Path, model: Path, inputs: dict[str, Any]) -> None:
@@ -51,36 +54,44 @@ class Worker:
         self.first = self.ask((str(model), inputs))
         self.wait = time.perf_counter() - start
 
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+
     def ask(self, request: Any) -> Any:
         pickle.dump(request, self.process.stdin)
         self.process.stdin.flush()
         return pickle.load(self.process.stdout)
 
 
-def _measure(case: Any, earlier: Path, args: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as caches:
+@contextlib.contextmanager
+def checkouts(commit: str) -> Iterator[tuple[Path, Path]]:
+    """The earlier commit and this one, each with its bytecode as after `pip install`."""
+    with tempfile.TemporaryDirectory() as earlier:
+        files = subprocess.run(["git", "archive", commit], cwd=_ROOT, capture_output=True, check=True)
+        subprocess.run(["tar", "-x", "-C", earlier], input=files.stdout, check=True)
+        for root in (Path(earlier), _ROOT):
+            for folder in ("relaxkit", "relaxkit/passes", "relaxkit/tir_kernels"):
+                compileall.compile_dir(root / folder, quiet=1)
+        yield Path(earlier), _ROOT
+
+
+def _measure(case: Any, roots: tuple[Path, Path], args: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as caches, contextlib.ExitStack() as stack:
         old, new = (
-            Worker(checkout, Path(caches, str(number)), model_path(case.model), case.inputs())
-            for number, checkout in enumerate((earlier, _ROOT))
+            stack.enter_context(
+                Worker(root, Path(caches, str(number)), model_path(case.model), case.inputs())
+            )
+            for number, root in enumerate(roots)
         )
-        try:
-            checked_error(case.title, new.first, old.first, 0.3 if args.set == "quantized" else 1e-4)
-            rounds = [
-                [time.sleep(0.01) or w.ask(args.seconds) for w in (old, new)] for _ in range(args.rounds)
-            ]
-        finally:
-            for worker in (old, new):
-                worker.process.kill()
-                worker.process.wait()
+        checked_error(case.title, new.first, old.first, 0.3 if args.set == "quantized" else 1e-4)
+        rounds = [[time.sleep(0.01) or w.ask(args.seconds) for w in (old, new)] for _ in range(args.rounds)]
     before, after = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     return {
         "Model": case.title,
         "Then (ms)": before,
         "Now (ms)": after,
         "Speed-up": statistics.median(then / now for then, now in rounds),
-        "First result then (s)": old.wait,
-        "Now (s)": new.wait,
-        "Sooner": old.wait / new.wait,
     }
 
 
@@ -93,13 +104,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.1, help="for each commit in each round")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as earlier:
-        files = subprocess.run(["git", "archive", args.commit], cwd=_ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", earlier], input=files.stdout, check=True)
+    with checkouts(args.commit) as roots:
         cases = [case for case in _SETS[args.set] if case.model in args.models or not args.models]
-        rows = [_measure(case, Path(earlier), args) for case in cases]
-    means = {key: statistics.geometric_mean(row[key] for row in rows) for key in ("Speed-up", "Sooner")}
-    report(f"against-{args.set}", rows, commit=args.commit, **means)
+        rows = [_measure(case, roots, args) for case in cases]
+    mean = statistics.geometric_mean(row["Speed-up"] for row in rows)
+    report(f"against-{args.set}", rows, commit=args.commit, geometric_mean=mean)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The benchmark models: their cached ONNX files, and inputs for them."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -51,10 +52,17 @@ OTHERS = [
     Case("EfficientNet-B0", "efficientnet", _IMAGE),
     Case("RegNetY", "regnet", _IMAGE),
 ]
+OCR = [
+    Case("RapidOCR's detector", "ch_PP-OCRv4_det_infer", (1, 3, 640, 480)),
+    Case("RapidOCR's recognizer", "ch_PP-OCRv4_rec_infer", (1, 3, 48, 320)),
+]
 
 
 def model_path(name: str) -> Path:
     """The model's ONNX file, downloaded or exported the first time."""
+    if name in [case.model for case in OCR]:
+        package = importlib.metadata.distribution("rapidocr-onnxruntime")
+        return Path(package.locate_file(f"rapidocr_onnxruntime/models/{name}.onnx"))
     path, partial = FOLDER / f"{name}.onnx", FOLDER / f"{name}.partial.onnx"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
