@@ -1,6 +1,6 @@
 """What serving costs beside ONNX Runtime: a call, start-up, concurrent callers and the checks.
 
-python -m benchmarks.serving [call] [start] [callers] [checks] [depth] [--models minilm ...]
+python -m benchmarks.serving [call] [start] [callers] [checks] [--models minilm ...]
 """
 
 import argparse
@@ -107,28 +107,8 @@ def checks(cases: Sequence[Case]) -> Rows:
         yield {"checks": case.title, "time with / without": f"{statistics.median(ratios):.3f}"}
 
 
-def depth(_: Sequence[Case]) -> Rows:
-    """CPU seconds to compile a chain of residual blocks; 48 have as many nodes as a usual model."""
-    block = """
-        h{n} = LayerNormalization(x{n}, g)  a{n} = MatMul(h{n}, w{n})  b{n} = Add(a{n}, g)
-        c{n} = Sigmoid(b{n})  d{n} = Mul(b{n}, c{n})  e{n} = MatMul(d{n}, w{n})
-        f{n} = Softmax(e{n})  x{m} = Add(x{n}, f{n})"""
-    random = np.random.default_rng(0)
-    for blocks in (1, 48, 480):  # The first pays for the imports.
-        body = "".join(block.format(n=n, m=n + 1) for n in range(blocks))
-        proto = onnx.parser.parse_model(
-            f"{_HEADER} g (float[n, 64] x0) => (float[n, 64] x{blocks}) {{ {body} }}"
-        )
-        for name, shape in [("g", [64]), *((f"w{n}", [64, 64]) for n in range(blocks))]:
-            proto.graph.initializer.append(onnx.numpy_helper.from_array(random.random(shape, "f"), name))
-        begin = time.process_time()
-        relaxkit.compile(proto, cache=False)
-        if blocks > 1:
-            yield {"nodes": len(proto.graph.node), "compile, s": time.process_time() - begin}
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (call, start, callers, checks, depth)}
+    parts = {part.__name__: part for part in (call, start, callers, checks)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--models", nargs="+", default=[case.model for case in SUITE])

@@ -1,9 +1,11 @@
-"""Runs the cases of other projects' test suites in forked children, so a crash is a result like any other."""
+"""Other processes: for scripts, and for other projects' suites, where a crash is a result like any other."""
 
 import faulthandler
 import json
 import os
+from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 # One child runs this many cases, as forking and warming TVM up cost more than most of them.
 BATCH = 200
 
@@ -29,3 +31,9 @@ def isolated(outcome, names):
         if (status := os.waitpid(child, 0)[1]) and names:
             yield names[0], ["crashed", f"the process ended with status {status}"]
             names = names[1:]
+
+
+def environment_for(script):
+    """For a new process that runs this text: it finds this checkout, and PyTorch only if it names it."""
+    folders = [ROOT] if "torch" in script else [ROOT, ROOT / "tests" / "without_torch"]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}

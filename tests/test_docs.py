@@ -6,7 +6,6 @@ fence follows the line `<!-- not run: REASON -->` is only parsed.
 
 import ast
 import itertools
-import os
 import re
 import shlex
 import subprocess
@@ -19,6 +18,7 @@ import pytest
 
 from relaxkit import cli
 from tests.debug.models import mlp
+from tests.isolation import environment_for
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("CONTRIBUTING.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -52,9 +52,8 @@ def test_blocks_are_found_and_skipped():
 def test_code_runs(page, tmp_path):
     onnx.save(mlp(), tmp_path / "model.onnx")
     # A file, because TVMScript reads a function's source; a process, because pages register kernels.
-    (tmp_path / "page.py").write_text(script_of(page.read_text("utf-8")), "utf-8")
-    path = os.pathsep.join(filter(None, [str(Path(cli.__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path}
+    (tmp_path / "page.py").write_text(script := script_of(page.read_text("utf-8")), "utf-8")
+    environment = environment_for(script)
     done = subprocess.run(
         [sys.executable, "page.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

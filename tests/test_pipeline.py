@@ -103,8 +103,7 @@ def test_tvm_finds_the_pipeline_by_name():
 
 @pytest.mark.parametrize("imports", ["import relaxkit, tvm", "import tvm, relaxkit"])
 def test_the_name_is_known_whichever_is_imported_first(imports):
-    script = f"import sys; sys.modules['torch'] = None; {imports}"
-    assert in_new_process(script + "; print(tvm.relax.get_pipeline('relaxkit').info.name)") == "relaxkit"
+    assert in_new_process(imports + "; print(tvm.relax.get_pipeline('relaxkit').info.name)") == "relaxkit"
 
 
 def test_the_stages_can_be_taken_one_by_one():

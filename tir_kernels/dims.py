@@ -1,8 +1,8 @@
 """Arithmetic on dimensions, which are Python integers or symbolic TVM expressions."""
 
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import tvm_ffi
 from tvm import tirx
@@ -10,13 +10,16 @@ from tvm.sym import Analyzer
 
 Dim = Any  # int, or an int64 tvm.ir.Expr
 Shape = tuple[Dim, ...]
+Result = TypeVar("Result")
+
+_REMEMBERED = 1024
 
 
 def as_dim(value: Any) -> Dim:
     """A constant as an int, a name as a fresh symbolic dimension, anything else unchanged."""
     if isinstance(value, str):
         return tirx.Var(value, "int64")
-    return value.value if isinstance(value, tirx.IntImm) else value
+    return value.value if type(value) is tirx.IntImm else value
 
 
 def find_all(root: Any, kinds: Any) -> list[Any]:
@@ -34,14 +37,38 @@ def is_static(*dims: Dim) -> bool:
     return all(isinstance(dim, int) for dim in dims)
 
 
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a function of nested tuples of dimensions. Every layer of a model asks the same questions."""
+
+    @functools.lru_cache(_REMEMBERED)
+    def cell(key: Any) -> list[Result]:
+        return []
+
+    def key_of(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(key_of, value))
+        return value if isinstance(value, int) else tvm_ffi.StructuralKey(value)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Result:
+        if not (found := cell(key_of(arguments))):
+            found.append(function(*arguments))
+        return found[0]
+
+    return call
+
+
 def simplify(value: Dim) -> Dim:
     return value if isinstance(value, int) else as_dim(Analyzer().simplify(value))
 
 
 def same(a: Dim, b: Dim) -> bool:
     """Whether two dimensions are provably equal."""
-    if is_static(a, b):
-        return a == b
+    return a == b if isinstance(a, int) and isinstance(b, int) else _same_symbolically(a, b)
+
+
+@remembered
+def _same_symbolically(a: Dim, b: Dim) -> bool:
     if isinstance(a, tirx.Var) or isinstance(b, tirx.Var):
         if is_static(a) or is_static(b):
             return False

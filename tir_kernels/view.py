@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from relaxkit.tir_kernels.dims import Dim, Shape, exact_quotient, product, same, unravel
+from relaxkit.tir_kernels.dims import Dim, Shape, exact_quotient, product, remembered, same, unravel
 
 Run = tuple[Dim, Dim]  # extent, stride
 Axis = tuple[Run, ...]
@@ -24,8 +24,7 @@ class View:
 
     @staticmethod
     def of(shape: Sequence[Dim], dtype: str = "float32") -> "View":
-        axes = tuple(_merge([(extent, product(shape[i + 1 :]))]) for i, extent in enumerate(shape))
-        return View(tuple(shape), axes, dtype=dtype)
+        return View(tuple(shape), _dense(tuple(shape)), dtype=dtype)
 
     @property
     def shape(self) -> Shape:
@@ -45,9 +44,7 @@ class View:
 
     def is_reshape(self) -> bool:
         """Whether this visits the whole base in its own order."""
-        runs = _merge([run for axis in self.axes for run in axis])
-        in_order = not runs or (len(runs) == 1 and same(runs[0][1], 1))
-        return in_order and same(self.start, 0) and same(product(self.shape), product(self.base))
+        return same(self.start, 0) and _visits_all_in_order(self.axes, self.base)
 
     def offset(self, *indices: Dim) -> Dim:
         """Where an element lies in the base. The first index is flat over all the leading axes."""
@@ -78,25 +75,42 @@ class View:
         return replace(self, axes=tuple(axes), start=self.start + begin * stride)
 
     def reshape(self, shape: Sequence[Dim]) -> "View | None":
-        pending = list(_merge([run for axis in self.axes for run in axis]))
-        axes = []
-        for wanted in reversed(shape):
-            taken: list[Run] = []
-            while not same(wanted, 1):
-                if not pending:
-                    return None
-                extent, stride = pending.pop()
-                if (rest := exact_quotient(wanted, extent)) is not None:
-                    taken.insert(0, (extent, stride))
-                    wanted = rest
-                elif (rest := exact_quotient(extent, wanted)) is not None:
-                    taken.insert(0, (wanted, stride))
-                    pending.append((rest, product([stride, wanted])))
-                    wanted = 1
-                else:
-                    return None
-            axes.append(tuple(taken))
-        return None if pending else replace(self, axes=tuple(reversed(axes)))
+        axes = _regrouped(tuple(run for axis in self.axes for run in axis), tuple(shape))
+        return None if axes is None else replace(self, axes=axes)
+
+
+@remembered
+def _dense(shape: Shape) -> tuple[Axis, ...]:
+    return tuple(_merge([(extent, product(shape[i + 1 :]))]) for i, extent in enumerate(shape))
+
+
+@remembered
+def _regrouped(runs: Axis, shape: Shape) -> tuple[Axis, ...] | None:
+    pending, axes = list(_merge(runs)), []
+    for wanted in reversed(shape):
+        taken: list[Run] = []
+        while not same(wanted, 1):
+            if not pending:
+                return None
+            extent, stride = pending.pop()
+            if (rest := exact_quotient(wanted, extent)) is not None:
+                taken.insert(0, (extent, stride))
+                wanted = rest
+            elif (rest := exact_quotient(extent, wanted)) is not None:
+                taken.insert(0, (wanted, stride))
+                pending.append((rest, product([stride, wanted])))
+                wanted = 1
+            else:
+                return None
+        axes.append(tuple(taken))
+    return None if pending else tuple(reversed(axes))
+
+
+@remembered
+def _visits_all_in_order(axes: tuple[Axis, ...], base: Shape) -> bool:
+    runs = _merge([run for axis in axes for run in axis])
+    in_order = not runs or (len(runs) == 1 and same(runs[0][1], 1))
+    return in_order and same(product(extent for axis in axes for extent, _ in axis), product(base))
 
 
 def _merge(runs: Sequence[Run]) -> Axis:

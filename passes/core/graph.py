@@ -109,7 +109,7 @@ class Graph:
         self._nodes: dict[Expr, Node] = {}
         self._casts: dict[Node, relax.MatchCast] = {}
         self._serial = itertools.count()
-        for index, binding in enumerate(bindings):
+        for index, binding in enumerate(bindings[:]):
             node = self._nodes[binding.var] = Node(binding.var, (index, _LAST))
             self._bind(node, binding.value)
             if isinstance(binding, relax.MatchCast):
@@ -227,14 +227,16 @@ def _kind(value: Expr) -> str:
 
 
 def _leaves(expr: Expr) -> Iterator[Expr]:
-    if isinstance(expr, tvm.ir.GenericConst) or (
-        isinstance(expr, tvm.ir.Var) and not tvm.ir.is_prim_expr(expr)
+    # Every pass reads every binding, and on TVM's classes `isinstance` and iteration are slow.
+    kind = type(expr)
+    if kind is tvm.ir.GenericConst or (
+        kind in (relax.DataflowVar, tvm.ir.Var) and not tvm.ir.is_prim_expr(expr)
     ):
         yield expr
-    elif isinstance(expr, relax.TupleGetItem):
+    elif kind is relax.TupleGetItem:
         yield from _leaves(expr.tuple_value)
-    elif isinstance(expr, relax.Call | relax.Tuple):
-        for arg in expr.args if isinstance(expr, relax.Call) else expr.fields:
+    elif kind in (relax.Call, relax.Tuple):
+        for arg in (expr.args if kind is relax.Call else expr.fields)[:]:
             yield from _leaves(arg)
 
 

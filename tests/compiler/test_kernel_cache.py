@@ -56,7 +56,6 @@ def test_other_weights_in_another_process_need_no_llvm(compiled):
     check_network(0)
     assert len(compiled) > 5
     script = """
-    import sys; sys.modules["torch"] = None
     import tvm
     from tests.compiler.test_kernel_cache import check_network
     del tvm.tirx.build
@@ -180,7 +179,7 @@ def test_one_threads_compile_does_not_stop_anothers(monkeypatch, place):
 
 def test_a_thread_compiles_after_the_main_thread_has_ended(cache_folder):
     script = """
-    import sys, threading; sys.modules["torch"] = None
+    import threading
     import relaxkit
     from tests.runtime.models import assert_right, encoder
     compile = relaxkit.compile

@@ -1,11 +1,12 @@
 """Every example runs as a user would run it. Each checks its own results."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from tests.isolation import environment_for
 
 ROOT = Path(__file__).parents[2]
 # The Ray example needs an extra and a model: it has a slow test of its own.
@@ -18,7 +19,7 @@ def test_there_are_examples():
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example(example, tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path)}
+    environment = environment_for(example.read_text("utf-8")) | {"XDG_CACHE_HOME": str(tmp_path)}
     result = subprocess.run(
         [sys.executable, example], cwd=tmp_path, env=environment, capture_output=True, text=True
     )

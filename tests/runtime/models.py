@@ -1,7 +1,6 @@
 """Small ONNX models with known answers, and a way to run Python in a fresh process."""
 
 import functools
-import os
 import subprocess
 import sys
 import textwrap
@@ -12,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import relaxkit
+from tests.isolation import environment_for
 
 ROOT = Path(__file__).parents[2]
 WIDTH, VOCABULARY = 256, 100
@@ -75,7 +75,7 @@ def write(model, path):
 
 def in_new_process(script, *arguments, **environment):
     """Run a script, which must succeed, and return what it printed."""
-    env = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    env = environment_for(script) | environment
     command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,1 @@
+raise ImportError("hidden from this test: TVM imports PyTorch wherever it finds it, which takes seconds")
