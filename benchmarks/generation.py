@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from tvm import relax, tirx
+from tvm import relax
 
 import relaxkit
 from benchmarks import timing
@@ -25,8 +25,9 @@ from relaxkit.generation import generate
 from relaxkit.generation.decoders import Decoder, open_decoder
 from relaxkit.generation.interface import Interface
 from relaxkit.generation.text import Tokenizer
-from relaxkit.tir_kernels.cpu.loops import fold_lanes, load, prefetch, splat, tasks
-from relaxkit.tir_kernels.script import Kernel, Variable, address, serial, store
+from relaxkit.tir_kernels.cpu.loops import fold_lanes, kernel, prefetch, splat
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import span
 
 PEER = "ONNX Runtime"
 BYTES_PER_WEIGHT = {"float32": 4, "bfloat16": 2, "int8": 1}
@@ -47,20 +48,26 @@ def weight_count(path: Path) -> int:
 def memory_reader(data: np.ndarray, streams: int, threads: int) -> Callable[[], Any]:
     """Sums `data` on relaxkit's own threads."""
     share, length = len(data) // _SHARES, len(data) // _SHARES // streams
-    with Kernel() as kernel:
-        source, out = kernel.input("data", data.shape), kernel.output("out", [_SHARES])
-        for task in tasks(_SHARES, len(data)):
-            sums = [Variable("sum", splat(tirx.const(0, "float32"), _LINE)) for _ in range(streams)]
-            with serial(length // _LINE) as i:
-                for n, total in enumerate(sums):
-                    at = task * share + n * length + i * _LINE
-                    if _READERS[streams]:
-                        prefetch(address(source, at + _READERS[streams]))
-                    total.set(total.get() + load(source, at, _LINE))
-            store(out, task, fold_lanes(functools.reduce(tirx.Add, (s.get() for s in sums)), _LINE, tirx.Add))
+
+    @T.prim_func(s_tir=True)
+    def main(source: T.Buffer(data.shape), out: T.Buffer((_SHARES,))) -> None:
+        for task in T.parallel(_SHARES):
+            sums, total = registers((streams,), f"float32x{_LINE}"), splat(T.float32(0), _LINE)
+            for n in T.unroll(streams):
+                sums[n] = total
+            for i in T.serial(length // _LINE):
+                for n in T.unroll(streams):
+                    at = T.meta_var(task * share + n * length + i * _LINE)
+                    if _READERS[streams] > 0:
+                        prefetch(source[at + _READERS[streams]])
+                    sums[n] += source[span(at, _LINE)]
+            for n in T.unroll(streams):
+                total += sums[n]
+            out[task] = fold_lanes(total, _LINE, T.Add)
+
     builder, given = relax.BlockBuilder(), relax.Var("data", relax.TensorType(data.shape, "float32"))
     with builder.function("main", [given]):
-        name = builder.add_func(kernel.module["main"].without_attr("global_symbol"), "read")
+        name = builder.add_func(kernel(main)["main"].without_attr("global_symbol"), "read")
         builder.emit_func_output(relax.call_tir(name, [given], relax.TensorType([_SHARES], "float32")))
     run = functools.partial(relaxkit.compile(builder.get(), threads=threads).run, {"data": data})
     timing.checked_error("the memory reader", run()[0], np.full(_SHARES, share))

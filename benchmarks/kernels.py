@@ -10,16 +10,16 @@ import numpy as np
 import onnx
 import onnx.parser
 import tvm
-from tvm import te, tirx
-from tvm.tirx.script import builder as T
+from tvm import te
 
 import relaxkit
 from benchmarks import peers
 from benchmarks.timing import checked_error, interleaved, report
 from relaxkit.runtime.threads import default_threads
-from relaxkit.tir_kernels.cpu.loops import load
+from relaxkit.tir_kernels.cpu.loops import kernel
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.script import Kernel, Variable, serial, span, store
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import span
 
 _ROWS = (1, 16, 127, 1024)
 _WEIGHTS = ((1024, 1024), (384, 1536), (1536, 384), (768, 3072))
@@ -44,22 +44,22 @@ def _fma_loop(threads: int) -> tuple[Callable[[], Any], float]:
     """A call that does nothing but independent FMAs in registers, on every thread; and its operations."""
     lanes, chains, steps = Machine.of(relaxkit.host_target()).lanes, 12, 500_000
     size = threads * chains * lanes
-    with Kernel() as kernel:
-        x, out = kernel.input("x", (size,)), kernel.output("out", (size,))
-        with T.parallel(tirx.const(threads, "int64")) as thread:
-            starts = [(thread * chains + i) * lanes for i in range(chains)]
-            factor, sums = (
-                Variable("factor", load(x, 0, lanes)),
-                [Variable("sum", load(x, at, lanes)) for at in starts],
-            )
-            with serial(steps):
-                for total in sums:
-                    total.set(factor.get() * factor.get() + total.get())
-            for at, total in zip(starts, sums, strict=True):
-                store(out, span(at, lanes), total.get())
+
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer((size,)), out: T.Buffer((size,))) -> None:
+        for thread in T.parallel(threads):
+            factor, sums = x[span(0, lanes)], registers((chains,), f"float32x{lanes}")
+            for i in T.unroll(chains):
+                sums[i] = x[span((thread * chains + i) * lanes, lanes)]
+            for _ in T.serial(steps):
+                for i in T.unroll(chains):
+                    sums[i] += factor * factor
+            for i in T.unroll(chains):
+                out[span((thread * chains + i) * lanes, lanes)] = sums[i]
+
     builder, ty = tvm.relax.BlockBuilder(), tvm.relax.TensorType([size], "float32")
     with builder.function("main", [argument := tvm.relax.Var("x", ty)]):
-        spin = builder.add_func(kernel.module["main"].without_attr("global_symbol"), "spin")
+        spin = builder.add_func(kernel(main)["main"].without_attr("global_symbol"), "spin")
         builder.emit_func_output(tvm.relax.call_tir(spin, [argument], ty))
     model = relaxkit.compile(builder.get(), threads=threads)
     return functools.partial(model.run, {"x": _random(size)}), 2.0 * size * steps

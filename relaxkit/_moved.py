@@ -59,6 +59,9 @@ _MODULES = {
     "runtime.torch_source": ["compiler.sources.torch_source"],
     "runtime.variants": ["api.variants"],
     "target": ["base.target", "runtime.devices"],
+    "tir_kernels.cpu.arithmetic": ["tir_kernels.formats.bfloat16", "tir_kernels.formats.int8"],
+    "tir_kernels.cpu.blockwise": ["tir_kernels.formats.int8_blocks"],
+    "tir_kernels.cpu.writer": ["tir_kernels.cpu.tail"],
     "torch_backend": ["integrations.torch.backend"],
     "tvm_import": ["base.tvm_import"],
     "tvm_private": ["base.tvm_private"],
@@ -74,6 +77,18 @@ _NAMES: dict[str, Callable[[], Any]] = {
     "runtime.compiling.lock": functools.cache(threading.RLock),
     "runtime.cuda.device": lambda: _module("runtime.devices").DEVICES["cuda"].open,
     "runtime.load": lambda: _module("api.model").load,
+    "tir_kernels.cpu.arithmetic.Arithmetic": lambda: _module("tir_kernels.formats.float32").Float32,
+    "tir_kernels.cpu.blockwise.Nibbles": lambda: (
+        _module("tir_kernels.formats.scaled_integers").ScaledIntegers
+    ),
+}
+_NAMES |= {
+    f"{module}.{name}": functools.partial(lambda *at: getattr(_module(at[0]), at[1]), home, name)
+    for module, home, names in [
+        ("tir_kernels.cpu.product", "tir_kernels.cpu.blocking", "Depth block_words"),
+        ("tir_kernels.script", "tir_kernels.cuda.builder", "Kernel alias either named serial store when"),
+    ]
+    for name in names.split()
 }
 
 

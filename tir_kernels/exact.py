@@ -15,6 +15,8 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
+from tvm.tirx import script
+from tvm.tirx.script import parser
 
 from relaxkit.runtime.devices import device_of
 from relaxkit.tir_kernels.dims import find_all
@@ -32,6 +34,15 @@ tvm.ir.register_op_attr(_OPAQUE, "TVectorizable", True)
 tirx.register_intrin_lowering(_OPAQUE, "default", f=lambda call: call.args[0])
 
 
+def _opaque_float(x: Expr) -> Expr:
+    return tvm.ir.Call(tvm.ir.Op.get(_OPAQUE), [x], ret_ty=x.ty)
+
+
+# TVMScript prints it as `T.opaque(x)`, and reads that back.
+tvm.ir.register_op_attr(_OPAQUE, "TScriptPrinterName", "opaque")
+parser.opaque = script.opaque = _opaque_float
+
+
 def _element(x: Expr) -> str:
     return str(tvm_ffi.dtype(str(x.ty.dtype)).with_lanes(1))
 
@@ -47,7 +58,7 @@ def opaque(x: Expr) -> Expr:
         return tirx.BitwiseXor(x, tirx.const(0, str(x.ty.dtype)))
     if element not in ("float16", "float32", "float64"):  # TVM computes these in float32.
         return _cast(opaque(_cast(x, "float32")), element)
-    return tvm.ir.Call(tvm.ir.Op.get(_OPAQUE), [x], ret_ty=x.ty)
+    return _opaque_float(x)
 
 
 def hidden_zero(x: Expr) -> Expr:

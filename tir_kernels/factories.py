@@ -10,10 +10,9 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.weight_transforms import pack_panels
 from relaxkit.tir_kernels.cpu import elementwise
 from relaxkit.tir_kernels.cpu import linear as products
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.dims import Shape, as_dim
+from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formula import NO_EPILOGUE
 from relaxkit.tir_kernels.view import View
 
@@ -63,14 +62,14 @@ def linear(
     epilogue = NO_EPILOGUE.then("add", View.of((n,)).broadcast_to((m, n))) if bias else NO_EPILOGUE
     epilogue = epilogue.then(activation) if activation else epilogue
     epilogue = epilogue.then("add", View.of((m, n))) if residual else epilogue
-    return products.linear(Arithmetic(_machine(target)), View.of((m, k)), n, (m, n), epilogue)
+    return products.linear(Float32(_machine(target)), View.of((m, k)), n, (m, n), epilogue)
 
 
 def pack_weights(weights: np.ndarray, target: Target) -> np.ndarray:
     """A float32 (k, n) matrix in the layout that `linear` reads on this target."""
     if weights.ndim != 2 or weights.dtype != np.float32:
         raise RelaxkitError(f"weights must be a float32 matrix, not {weights.dtype} of shape {weights.shape}")
-    return pack_panels(weights, Tile.fitting(Arithmetic(_machine(target)), weights.shape[1]).width)
+    return pack_panels(weights, Float32(_machine(target)).tile(weights.shape[1]).width)
 
 
 def _machine(target: Target) -> Machine:

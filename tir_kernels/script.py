@@ -1,20 +1,20 @@
-"""A few words over TVMScript's builder, for kernels whose arguments vary with what was fused.
+"""What a kernel's TVMScript needs around it: the epilogue's tensors, scratch memory and subroutines.
 
 A kernel is an IRModule: `main`, and the private functions that it calls.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, product
+from relaxkit import _moved
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, is_static, product
+from relaxkit.tir_kernels.parser import T, variable
 from relaxkit.tir_kernels.view import View
 
 Buffer = Any
@@ -23,83 +23,53 @@ Expr = Any
 SUBROUTINE = "relaxkit.subroutine"
 # op_pattern 8 is "opaque": TVM's own fusion leaves the kernel alone.
 KERNEL_ATTRS = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": 8}
+# The extent of an axis whose length does not matter.
+ANY = 10**12
 
-_FENCE = """
-define void @relaxkit_fence(ptr %buffer) {
-  call void asm sideeffect "", "r,~{memory}"(ptr %buffer)
-  ret void
-}"""
+# On one line, which TVMScript prints as it is.
+_FENCE = 'define void @relaxkit_fence(ptr %p) { call void asm sideeffect "", "r,~{memory}"(ptr %p) ret void }'
 
-_current: contextvars.ContextVar["_Function"] = contextvars.ContextVar("function")
-
-
-class _Function(contextlib.ExitStack):
-    """Inside the `with`, statements go into this function; afterwards it is `func`."""
-
-    func: tirx.PrimFunc
-
-    def __enter__(self) -> Self:
-        self._builder = self.enter_context(IRBuilder())
-        self.enter_context(T.prim_func(s_tir=True))
-        self.callback(_current.reset, _current.set(self))
-        self.callees: dict[tvm.ir.GlobalVar, tirx.PrimFunc] = {}
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if error[0] is None:
-            self.func = self._builder.get().without_attr("global_symbol").with_attr(KERNEL_ATTRS)
+# By a name that includes the function's hash, so that one module can hold those of all its kernels.
+_subroutines: dict[str, tuple[tvm.ir.GlobalVar, tirx.PrimFunc]] = {}
 
 
-_global_vars: dict[str, tvm.ir.GlobalVar] = {}
+class Operands:
+    """The tensors that a formula reads. They vary with what was fused, so `kernel` adds them to `main`."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.views = views
+        self.tensors = [T.Buffer(view.base, view.dtype, buffer_name="operand") for view in views]
+        self.flat = [
+            tensor if len(view.base) == 1 else T.Buffer([product(view.base)], view.dtype, buffer_name="flat")
+            for tensor, view in zip(self.tensors, views, strict=True)
+        ]
+
+    def at(self, *indices: Dim) -> list[Expr]:
+        """One element of each; the indices are as for `View.offset`."""
+        return [buffer[view.offset(*indices)] for buffer, view in zip(self.flat, self.views, strict=True)]
+
+    def starts(self, *indices: Dim) -> list[Dim]:
+        return [define("start", view.offset(*indices)) for view in self.views]
+
+    def along_row(self, starts: Sequence[Dim], j: Dim) -> list[Expr]:
+        """The element of each that lies `j` columns after its start."""
+        places = zip(self.flat, starts, self.views, strict=True)
+        return [buffer[start + j * view.stride(-1)] for buffer, start, view in places]
 
 
-class Subroutine(_Function):
-    """A function that kernels share and call with pointers. Equal names must mean equal code."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.name = _global_vars.setdefault(name, tvm.ir.GlobalVar(name))
-
-    def __enter__(self) -> Self:
-        super().__enter__()
-        T.func_ret(tvm.ir.PrimType("int32"))  # TVM's status code, which `out_of_line` needs.
-        return self
-
-    def out_of_line(self) -> Any:
-        """A scope that LLVM will not inline: a hot loop then has all the registers to itself."""
-        return T.attr(0, "compute_scope", f"{self.name.name_hint}_body")
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        if error[0] is None:  # TVM's own pipeline exports it; this keeps its arguments plain even then.
-            self.func = self.func.with_attr(
-                {SUBROUTINE: True, "calling_conv": tvm.ir.CallingConv.C_PACKED_FUNC}
-            )
-
-
-class Kernel(_Function):
-    """`with Kernel() as kernel:` builds `kernel.module`. Declare the inputs before the outputs."""
-
-    _input_count = 0
-
-    def input(self, name: str, shape: Sequence[Dim], dtype: str = "float32") -> Buffer:
-        """Declare the next input, and return it as a flat buffer."""
-        self._input_count += 1
-        return self.output(name, shape, dtype)
-
-    def operands(self, views: Sequence[View]) -> list[Buffer]:
-        return [self.input(f"operand{i}", view.base, view.dtype) for i, view in enumerate(views)]
-
-    def output(self, name: str, shape: Sequence[Dim], dtype: str = "float32") -> Buffer:
-        tensor = T.arg(name, T.buffer([as_expr(dim) for dim in shape], dtype))
-        return alias(name, tensor.data, product(shape), dtype)
-
-    @property
-    def module(self) -> tvm.IRModule:
-        return tvm.IRModule(
-            {tvm.ir.GlobalVar("main"): with_variables(self.func, self._input_count), **self.callees}
-        )
+def as_module(
+    main: tirx.PrimFunc, *operands: Operands, outputs: int = 1, without: Collection[str] = ()
+) -> tvm.IRModule:
+    """`main` with the operands before its `outputs`, and `without` parameters that it leaves unused."""
+    own = [param for param in main.params if param.name not in without]
+    pairs = [pair for group in operands for pair in zip(group.tensors, group.flat, strict=True)]
+    inputs = [*own[: len(own) - outputs], *(tensor for tensor, _ in pairs)]
+    aliases = [tirx.DeclBuffer(flat, data=tensor.data) for tensor, flat in pairs if flat is not tensor]
+    main = tirx.PrimFunc(
+        [*inputs, *own[len(own) - outputs :]], tirx.stmt_seq(*aliases, main.body), attrs=main.attrs
+    )
+    callees = dict(_subroutines[name.name_hint] for name in find_all(main.body, tvm.ir.GlobalVar))
+    return tvm.IRModule({"main": with_variables(main.with_attr(KERNEL_ATTRS), len(inputs)), **callees})
 
 
 def with_variables(func: tirx.PrimFunc, inputs: int) -> tirx.PrimFunc:
@@ -117,121 +87,87 @@ def with_variables(func: tirx.PrimFunc, inputs: int) -> tirx.PrimFunc:
     return tirx.PrimFunc(params, body, func.ret_type, func.attrs).with_attr("global_symbol", "main")
 
 
-def alias(name: str, pointer: Expr, size: Dim, dtype: str) -> Buffer:
-    """A flat buffer over existing memory."""
-    buffer = named(name, T.buffer([as_expr(size)], dtype, align=tvm.DataType(dtype).itemsize))
-    T.add_to_parent(tirx.DeclBuffer(buffer, data=pointer))  # T.decl_buffer would bar further arguments.
-    return buffer
-
-
-def pointer_argument(name: str, dtype: str = "float32") -> Buffer:
-    """Declare a subroutine's next argument, a pointer, and return a flat buffer of unknown size over it."""
-    pointer = T.arg(name, T.handle(dtype))
-    return alias(name, pointer, 1 << 40, dtype)
-
-
-def call(callee: Subroutine, *args: Any) -> None:
-    _current.get().callees.update({**callee.callees, callee.name: callee.func})
-    args = tuple(map(as_expr, args))
+def subroutine(name: str, func: tirx.PrimFunc) -> Callable[..., Expr]:
+    """Make a function of pointers and integers callable from kernels, which then share its code."""
     # TVM tells LLVM that buffers of different names never overlap. That is false for a caller's buffer
     # and its callee's, and miscompiles once the callee is inlined: no access may cross the call.
-    pointers = [arg for arg in args if isinstance(arg.ty, tvm.ir.PointerType)]
-    with T.attr(0, "pragma_import_llvm", _FENCE):
-        for pointer in pointers:
-            T.evaluate(T.call_extern("void", "relaxkit_fence", pointer))
-        T.evaluate(tvm.ir.Call(callee.name, args, ret_ty="int32"))
-        T.evaluate(T.call_extern("void", "relaxkit_fence", pointers[0]))
+    pointers = [param for param in func.params if isinstance(param.ty, tvm.ir.PointerType)]
+    fences = [tirx.Evaluate(tirx.call_extern("void", "relaxkit_fence", pointer)) for pointer in pointers]
+
+    def followed(scope: tirx.AttrStmt) -> tirx.Stmt:
+        """TVM's debug information is invalid where a branch ends with a compute scope."""
+        return tirx.stmt_seq(scope, fences[0]) if scope.attr_key == "compute_scope" else scope
+
+    body = tirx.stmt_seq(*fences, tvm_ffi.structural_map(func.body, (tirx.AttrStmt, followed)), fences[0])
+    body = tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(_FENCE), body)
+    # TVM's own pipeline exports it; the convention keeps its arguments plain even then.
+    attrs = KERNEL_ATTRS | {SUBROUTINE: True, "calling_conv": tvm.ir.CallingConv.C_PACKED_FUNC}
+    func = tirx.PrimFunc(func.params, body, tvm.ir.PrimType("int32"), func.attrs).with_attr(attrs)
+    func = func.without_attr("global_symbol")
+    name = f"{name}_{tvm_ffi.structural_hash(func) % 2**64:016x}"
+    callee, _ = _subroutines.setdefault(name, (tvm.ir.GlobalVar(name), func))
+    return lambda *args: tvm.ir.Call(callee, list(map(_argument, args)), ret_ty="int32")
 
 
-def named(name: str, value: Any) -> Any:
-    return IRBuilder.name(name, value)
+def _argument(value: Any) -> Expr:
+    """TVM narrows a small loop counter to 32 bits, even in a call that expects 64. A variable keeps them."""
+    is_safe = not tvm.ir.is_prim_expr(value) or isinstance(value, tirx.IntImm | tvm.ir.TensorLoad)
+    return as_expr(value) if is_safe else variable("argument", value)
 
 
-def serial(extent: Dim) -> Any:
-    """A loop. Like the others it counts in int64: a cast inside an index would stop vectorization."""
-    return T.serial(as_expr(extent))
+def define(name: str, value: Dim) -> Dim:
+    """Compute a value once. TVM would inline a plain binding, and simplify each copy at length."""
+    value = as_dim(value)
+    return value if isinstance(value, int | tirx.Var) else variable(name, value)
 
 
-def unrolled(extent: int) -> Any:
-    return T.unroll(as_expr(extent))
-
-
-def vectorized(extent: int) -> Any:
-    return T.vectorized(as_expr(extent))
-
-
-@contextlib.contextmanager
-def when(condition: Expr) -> Iterator[None]:
-    with T.If(condition), T.Then():
-        yield
-
-
-def either(condition: Expr) -> Iterator[bool]:
-    """`for holds in either(condition):` writes both branches, or only one if the condition is known."""
-    condition = as_dim(condition)
-    if isinstance(condition, int):
-        yield bool(condition)
-        return
-    with T.If(condition):
-        with T.Then():
-            yield True
-        with T.Else():
-            yield False
+def once(value: Any) -> Any:
+    """For `name = once(size)`: a size that is known stays a Python number, and can choose a variant."""
+    if isinstance(value, list | tuple):
+        return list(map(once, value))
+    value = as_dim(value)
+    return T.meta_var(value) if isinstance(value, int | tirx.Var | tvm.ir.TensorLoad) else value
 
 
 def span(start: Dim, lanes: int) -> Expr:
     return as_expr(start) if lanes == 1 else tirx.Ramp(as_expr(start), as_expr(1), lanes)
 
 
-def store(buffer: Buffer, index: Dim, value: Expr) -> None:
-    T.buffer_store(buffer, as_expr(value), [as_expr(index)])
-
-
-def scratch(name: str, size: Dim, dtype: str = "float32") -> Buffer:
+def scratch(shape: Sequence[Dim], dtype: str = "float32") -> Buffer:
     """Temporary memory: on the stack under 1 KiB, else from TVM's pool for this thread."""
-    memory = T.alloc_buffer([as_expr(size)], dtype)
+    size = product(shape)
+    memory = T.alloc_buffer([max(size, 1) if isinstance(size, int) else size + 1], dtype)
     # Behind an alias, TVM cannot shrink it to the accesses that it sees; subroutines make others.
-    buffer = alias(name, memory.data, size, dtype)
+    buffer = T.decl_buffer(shape, dtype, data=memory.data)
     # TVM overlays a buffer that is first used in a loop on one that is last used there, if it sees no
     # access that forbids it; and it sees none through an alias. So the first use is here.
-    store(buffer, 0, tirx.const(0, dtype))
+    T.buffer_store(buffer, tirx.const(0, dtype), [as_expr(0)] * len(shape))
     return buffer
 
 
-class Variable:
-    """A scalar or vector that can be assigned; LLVM keeps it in a register."""
+def reshaped(buffer: Buffer, shape: Sequence[Dim], start: Dim = 0, strides: Sequence[Dim] = ()) -> Buffer:
+    """Another view of a buffer's memory, from element `start` on.
 
-    def __init__(self, name: str, value: Expr) -> None:
-        value = as_expr(value)
-        dtype = tvm_ffi.dtype(str(value.ty.dtype))
-        # Not a buffer of vectors: TVM would share its storage with a buffer of scalars, and then reject it.
-        self._cell = named(name, T.alloc_buffer([dtype.lanes], str(dtype.with_lanes(1))))
-        self._index = span(0, dtype.lanes)
-        self.set(value)
-
-    def set(self, value: Expr) -> None:
-        store(self._cell, self._index, value)
-
-    def get(self) -> Expr:
-        return self._cell[self._index]
-
-    def lane(self, index: Expr) -> Expr:
-        return self._cell[index]
-
-    def set_lane(self, index: Expr, value: Expr) -> None:
-        store(self._cell, index, value)
+    TVM loses track of a buffer whose type holds a variable: a size that is one must be given as ANY.
+    """
+    dtype, data = buffer.ty.dtype.dtype, buffer.data
+    if not (is_static(start) and start == 0):
+        # In a statement of its own: TVM would reuse a variable that only a declaration still reads.
+        data = IRBuilder.name(
+            "start", T.Bind(tirx.handle_add_byte_offset(data, as_expr(start * dtype.itemsize)))
+        )
+    return T.decl_buffer(shape, str(dtype), data=data, strides=strides)
 
 
-def define(name: str, value: Dim) -> Dim:
-    """Compute a value once. TVM would inline a plain binding, and simplify each copy at length."""
-    value = as_dim(value)
-    return value if isinstance(value, int | tirx.Var) else Variable(name, value).get()
+def line_of(buffer: Buffer, *indices: Dim) -> Buffer:
+    """The last axis of a dense buffer that starts its memory, at these indices of the others."""
+    shape = list(map(as_dim, buffer.ty.shape))
+    return reshaped(buffer, shape[-1:], View.of(shape).offset(*indices, 0))
 
 
-def address(buffer: Buffer, index: Dim = 0) -> Expr:
-    return tirx.handle_add_byte_offset(
-        buffer.data, as_expr(index * tvm.DataType(buffer.ty.dtype.dtype).itemsize)
-    )
+def matrix_of(tensor: Buffer, view: View, index: Dim) -> Buffer:
+    """The last two axes of a view of `tensor`, at a flat index over the others."""
+    return reshaped(tensor, view.shape[-2:], view.offset(index, 0, 0), [view.stride(-2), view.stride(-1)])
 
 
 def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -241,3 +177,6 @@ def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return attr.body if attr.attr_key == "pragma_scope" else attr
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AttrStmt, drop)))
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -26,6 +26,11 @@ class View:
     def of(shape: Sequence[Dim], dtype: str = "float32") -> "View":
         return View(tuple(shape), _dense(tuple(shape)), dtype=dtype)
 
+    @staticmethod
+    def strided(*axes: Sequence[Run], start: Dim = 0) -> "View":
+        """A view of memory that has no shape of its own."""
+        return View((), tuple(map(_merge, axes)), start)
+
     @property
     def shape(self) -> Shape:
         return tuple(product(extent for extent, _ in axis) for axis in self.axes)
@@ -55,6 +60,11 @@ class View:
             for coordinate, (_, stride) in zip(unravel(index, [e for e, _ in runs]), runs, strict=True):
                 total = total + coordinate * stride
         return total
+
+    def row_starts(self, batch_axes: int = 0) -> "View":
+        """Where the rows along the last axis begin, as (batches, rows)."""
+        groups = self.axes[:batch_axes], self.axes[batch_axes:-1]
+        return View.strided(*([run for axis in axes for run in axis] for axes in groups), start=self.start)
 
     def permute(self, order: Sequence[int]) -> "View":
         return replace(self, axes=tuple(self.axes[i] for i in order))

@@ -11,6 +11,7 @@ from relaxkit.passes.canonical import (
     masks,
     norms,
     quantized,
+    scaled,
     shapes,
 )
 from relaxkit.passes.core.graph import Graph
@@ -20,6 +21,7 @@ _RULES = [
     *attention.RULES,
     *composites.RULES,
     *constants.RULES,
+    *scaled.RULES,
     *quantized.RULES,
     *shapes.RULES,
     *activations.RULES,
@@ -34,6 +36,16 @@ _ROUNDS = 8
 def Canonicalize() -> tvm.transform.Pass:
     """Fold weights, shorten chains of reshapes, and spell GELU, SiLU and the norms as single operators."""
     return graph_pass("Canonicalize", canonicalize)
+
+
+def WidenWeights() -> tvm.transform.Pass:
+    """Dequantize the weights that `Canonicalize` left packed, where no kernel would read them so."""
+
+    def widen(graph: Graph) -> None:
+        if apply_rule(graph, "WidenWeights", ["dequantize"], quantized.fold):
+            canonicalize(graph)
+
+    return graph_pass("WidenWeights", widen)
 
 
 def canonicalize(graph: Graph) -> None:

@@ -9,6 +9,7 @@ from tvm import relax
 
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
+from relaxkit.passes.canonical.scaled import scaling_of
 from relaxkit.passes.core import views
 from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node
 from relaxkit.tir_kernels.dims import is_static
@@ -25,7 +26,9 @@ _MOST_PADDING = 8
 def _foldable(node: Node, args: list[Node], growth: int = 1) -> bool:
     if not args or any(arg.op != "constant" for arg in args) or node.known_shape is None:
         return False
-    if not is_static(*node.shape) or not all(_NUMPY_TYPE.fullmatch(each.dtype) for each in (node, *args)):
+    widens_bfloat16 = node.op == "astype" and (args[0].dtype, node.dtype) == ("bfloat16", "float32")
+    has_numpy_types = widens_bfloat16 or all(_NUMPY_TYPE.fullmatch(each.dtype) for each in (node, *args))
+    if not (is_static(*node.shape) and has_numpy_types):
         return False
     return 0 < math.prod(node.shape) <= max(_SMALL, growth * sum(math.prod(arg.shape) for arg in args))
 
@@ -59,6 +62,8 @@ def fold_arithmetic(graph: Graph, node: Node) -> Expr:
         return None
     sources, is_float = [arg.expr for arg in node.args], node.dtype.startswith("float")
     if node.op == "astype":
+        if scaling_of(node):
+            return None
         widens_integers = (
             node.dtype == "int32" and node.args[0].dtype.endswith("int8") and not _is_multiplied(node)
         )

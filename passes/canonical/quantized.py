@@ -7,6 +7,8 @@ from tvm import relax
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node
+from relaxkit.passes.core.views import VIEWS
+from relaxkit.passes.patterns.quantized import Scaled, is_row_lookup
 
 # Sums of this many products of two 9-bit differences fit in an int32.
 _DEEPEST = 2**31 // 255**2
@@ -70,5 +72,28 @@ def fold(graph: Graph, node: Node) -> Expr:
     )
 
 
+def fold_unless_packed(graph: Graph, node: Node) -> Expr:
+    return None if _stays_packed(graph, node) else fold(graph, node)
+
+
+def _stays_packed(graph: Graph, node: Node) -> bool:
+    """Whether all that use these weights, through any views, have kernels that read the integers."""
+
+    def reads_integers(user: Node) -> bool:
+        if user.op == "matmul":
+            left = user.args[0]
+            fits = left is not node and left.dtype == user.dtype == "float32" and left.known_shape is not None
+            return fits and Scaled.read(graph, node) is not None
+        if user.op == "take":
+            return is_row_lookup(user) and Scaled.read(graph, node, transposed=True) is not None
+        return user.op in VIEWS and _stays_packed(graph, user)
+
+    return not node.is_output and all(map(reads_integers, node.users))
+
+
 # In this order: weights are only dequantized for good where no integer product has taken them.
-RULES = [(("quantize",), fold), (("matmul", *CONVOLUTIONS), multiply_integers), (("dequantize",), fold)]
+RULES = [
+    (("quantize",), fold),
+    (("matmul", *CONVOLUTIONS), multiply_integers),
+    (("dequantize",), fold_unless_packed),
+]

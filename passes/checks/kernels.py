@@ -11,7 +11,8 @@ from tvm.ir import StringImm
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.script import KERNEL_ATTRS, Variable
+from relaxkit.tir_kernels.parser import variable
+from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
 _ON_HOST = KERNEL_ATTRS | {"tirx.is_host_func": True}
 
@@ -42,7 +43,7 @@ def elements_hold(rank: int, dtype: str, ranges: int, message: str, copy: bool) 
         output = T.arg("output", T.buffer(shape, dtype)) if copy else None
         frames.enter_context(T.sblock("root"))
         # Counted rather than asserted one by one, so that LLVM can vectorize the loop.
-        failures = Variable("failures", 0)
+        failures = variable("failures", 0)
         with contextlib.ExitStack() as loops:
             outer = [loops.enter_context(T.serial(size)) for size in (shape[:-1] if ranges > 1 else shape)]
             for place in range(max(ranges, 1)):
@@ -52,8 +53,8 @@ def elements_hold(rank: int, dtype: str, ranges: int, message: str, copy: bool) 
                 fails = (
                     tirx.any(wide < bounds[2 * place], wide >= bounds[2 * place + 1]) if ranges else wide == 0
                 )
-                failures.set(failures.get() + tirx.Cast("int64", fails))
+                T.buffer_store(failures.source, failures + tirx.Cast("int64", fails), [0])
                 if output is not None:
                     T.buffer_store(output, value, index)
-        T.add_to_parent(_assertion(failures.get() == 0, "IndexError" if ranges else "ValueError", message))
+        T.add_to_parent(_assertion(failures == 0, "IndexError" if ranges else "ValueError", message))
     return builder.get().without_attr("global_symbol").with_attrs(_ON_HOST)

@@ -5,9 +5,9 @@ No rounding moves: a sub-function starts at the quantized operands and ends befo
 
 from relaxkit.passes.core.epilogue import grow, suffix
 from relaxkit.passes.core.graph import CONVOLUTIONS, Graph, Node, require
-from relaxkit.passes.core.rule import FUSION, Match, fusion
+from relaxkit.passes.core.rule import Match, fusion
 from relaxkit.passes.patterns.product import Product
-from relaxkit.passes.patterns.quantized import Centred
+from relaxkit.passes.patterns.quantized import Centred, Scaled
 
 
 @fusion("quantized", anchors=["matmul", *CONVOLUTIONS])
@@ -24,13 +24,11 @@ def FuseQuantized(graph: Graph, node: Node) -> Match | None:
 
 @fusion("linear_4bit", anchors=["matmul"])
 def FuseLinear4Bit(graph: Graph, matmul: Node) -> Match | None:
-    """Lift a linear layer whose weights are unpacked from 4 bits, so that they can stay packed."""
-    transposed = matmul.args[1]
-    unpack = transposed.args[0] if transposed.op == "permute_dims" else transposed
-    if unpack is transposed or unpack.op != "function":
+    """Lift a linear layer whose weights are scaled integers of 2, 4 or 8 bits, which can then stay packed."""
+    if not (weights := Scaled.read(graph, matmul.args[1])):
         return None
-    if graph.builder.get()[unpack.value.op].attrs.get(FUSION) != "unpack_4bit":
-        return None
-    require(all(arg.op == "constant" for arg in unpack.args), "the 4-bit weights are not constant")
-    tail, shared = grow(matmul), [*Product.read(matmul).left.nodes, unpack, transposed]
+    tail, shared = (
+        grow(matmul),
+        [*Product.read(matmul).left.nodes, weights.matrix.base, *weights.matrix.nodes],
+    )
     return Match(f"linear_4bit{suffix(tail.nodes)}", [matmul, *tail.nodes], shared, refusal=tail.refusal)

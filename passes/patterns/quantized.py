@@ -1,10 +1,17 @@
-"""Reads an operand of an integer product."""
+"""Reads an operand of an integer product, and weights that are integers with scales."""
 
 from dataclasses import dataclass
 
-from relaxkit.passes.core.graph import Node, require
+from relaxkit.passes.core.graph import Graph, Node, require
+from relaxkit.passes.core.rule import FUSION
+from relaxkit.passes.core.views import Traced, trace
+from relaxkit.tir_kernels.dims import is_static, product
 
 _BYTES = ("int8", "uint8")
+# Fewer weights than this take little room as float32, and need no kernel of their own then.
+FEWEST_PACKED = 4096
+# Values in the widest vector: a block is a whole number of them.
+BLOCK_UNIT = 16
 
 
 @dataclass(frozen=True)
@@ -33,3 +40,49 @@ class Centred:
             f"{node.name!r} is not a widened 8-bit tensor",
         )
         return Centred(node.args[0], zero, permutation, [*nodes, node])
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A constant (K, N) matrix of integers, with a scale and zero point for each `block` down a column.
+
+    `matrix` views a `dequantize`, or the function that unpacks the weights of MatMulNBits.
+    """
+
+    matrix: Traced
+    block: int
+
+    @staticmethod
+    def read(graph: Graph, node: Node, transposed: bool = False) -> "Scaled | None":
+        if node.dtype != "float32" or len(node.known_shape or ()) != 2 or not is_static(*node.shape):
+            return None
+        found = trace(node)
+        base, view = found.base, found.view.swap_last_axes() if transposed else found.view
+        if not base.args or any(arg.op != "constant" for arg in base.args) or len(base.shape) != 2:
+            return None
+        (depth, columns), (length, width) = view.shape, base.shape
+        strides, matrix = (view.stride(0), view.stride(1)), Traced(base, view, found.nodes)
+        if not is_static(view.start, *strides) or view.start != 0 or depth * columns == 0:
+            return None
+        if base.op == "function":
+            attrs = graph.builder.get()[base.value.op].attrs
+            unpacks = str(attrs.get(FUSION)).startswith("unpack_") and view.swap_last_axes().is_reshape()
+            block = int(attrs["block_size"]) if unpacks and columns == length else 1
+            return Scaled(matrix, block) if block % BLOCK_UNIT == 0 else None
+        if base.op != "dequantize" or base.args[0].dtype not in _BYTES or product(base.shape) < FEWEST_PACKED:
+            return None
+        per_tensor = all(arg.scalar is not None for arg in base.args[1:])
+        axis, whole_column = base.axis(base.attrs.axis), Scaled(matrix, depth + -depth % BLOCK_UNIT)
+        if per_tensor or (axis == 1 and strides == (width, 1) and columns == width):
+            return whole_column
+        blocks = -(-depth // width)
+        if axis == 0 and strides == (1, blocks * width) and columns * blocks == length:
+            return whole_column if blocks == 1 else Scaled(matrix, width) if width % BLOCK_UNIT == 0 else None
+        return None
+
+
+def is_row_lookup(take: Node) -> bool:
+    """Whether it takes rows of a float32 matrix, at indices that have been checked."""
+    table = take.args[0]
+    is_matrix = len(table.known_shape or ()) == 2 and table.dtype == "float32"
+    return is_matrix and len(take.args) == 2 and take.attrs.axis == 0 and take.attrs.mode == "fast"

@@ -1,5 +1,6 @@
 """The layouts and foldings that weights go through at compile time; see `relaxkit.base.weights`."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -148,6 +149,29 @@ def nibble_blocks(packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> 
     header = np.stack([scales, -zeros * scales], axis=-1).astype(np.float32).view(np.int32)
     rows = np.concatenate([header, np.ascontiguousarray(packed).view(np.int32)], axis=-1)
     return np.ascontiguousarray(rows.reshape(len(packed), -1).T)
+
+
+def high_halves(array: np.ndarray) -> np.ndarray:
+    """float32 cut short to the bits of a bfloat16."""
+    return np.ascontiguousarray(array).view(np.uint16)[..., 1::2].copy()
+
+
+def bit_fields(columns: np.ndarray, block: int, bits: int, lowest: int) -> np.ndarray:
+    """Integers (N, K) to bytes (N, blocks, ·), the first in the low bits. Each is stored less `lowest`."""
+    fields = np.pad(columns.view(np.uint8) - np.uint8(lowest % 256), [(0, 0), (0, -columns.shape[1] % block)])
+    fields = fields.reshape(len(columns), -1, block * bits // 8, 8 // bits)
+    return functools.reduce(np.bitwise_or, (fields[..., i] << i * bits for i in range(8 // bits)))
+
+
+def signed_blocks(
+    packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, symmetric: bool
+) -> np.ndarray:
+    """As `nibble_blocks`, for any `bits` and with signed values. `symmetric` ones get no offsets."""
+    middle, top_bits = 1 << bits - 1, sum(1 << place for place in range(bits - 1, 8, bits))
+    header = np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=-1)
+    parts = header.astype(np.float32), np.ascontiguousarray(packed ^ np.uint8(top_bits))
+    rows = np.concatenate([part.view(np.int32) for part in parts], axis=-1).reshape(len(packed), -1)
+    return strided(rows, [rows.shape[1], len(rows)], [1, rows.shape[1]], 0)
 
 
 def signed_bytes(array: np.ndarray) -> np.ndarray:

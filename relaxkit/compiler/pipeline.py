@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from relaxkit import passes
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.passes.canonical import WidenWeights
 from relaxkit.passes.checks import InsertChecks
 from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.finalize.isolate_unfusable import FuseOps, IsolateUnfusable
@@ -35,6 +36,7 @@ def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
             InsertChecks(target),
             relax.transform.CanonicalizeBindings(),
             passes.Canonicalize(),
+            *([] if device_of(target).is_host and precision == "float32" else [WidenWeights()]),
         ],
         "rewrite": [
             Precompute(lambda host: get_pipeline(host, disable=["Precompute"])),

@@ -6,8 +6,8 @@ import pytest
 
 from benchmarks import cuda_resources, cuda_speed, timing
 from benchmarks.cuda_resources import ARCHITECTURES, KERNELS, usages
+from relaxkit.tir_kernels.cuda.builder import Kernel, store
 from relaxkit.tir_kernels.cuda.threads import launch, loop, registers
-from relaxkit.tir_kernels.script import Kernel, store
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

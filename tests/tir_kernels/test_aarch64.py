@@ -10,12 +10,13 @@ import tvm
 from tvm_ffi import libinfo
 
 from relaxkit.base import weight_transforms
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16, Int8
 from relaxkit.tir_kernels.cpu.attention import attention
-from relaxkit.tir_kernels.cpu.blockwise import BlockInt8
 from relaxkit.tir_kernels.cpu.linear import linear
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.int8 import Int8
+from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
 from relaxkit.tir_kernels.formula import NO_EPILOGUE
 from relaxkit.tir_kernels.specs import Attention
 from relaxkit.tir_kernels.view import View
@@ -55,7 +56,7 @@ def test_every_arithmetic(cpu, tmp_path):
     a, b = bytes_of("int8", *x.shape), bytes_of("int8", *w.shape)
     assert Int8(machine).is_native == (cpu == "neoverse-n1")
     for math, left, words, wanted in [
-        (Arithmetic(machine), x, w, x @ w),
+        (Float32(machine), x, w, x @ w),
         (BFloat16(machine), x, weight_transforms.bfloat16_words(w), as_bfloat16(x) @ as_bfloat16(w)),
         (
             BlockInt8(machine, 64),
@@ -66,7 +67,7 @@ def test_every_arithmetic(cpu, tmp_path):
         (Int8(machine), a, weight_transforms.words(b), a.astype("int32") @ b),
     ]:
         kernel = linear(math, View.of(left.shape, str(left.dtype)), 37, wanted.shape)
-        packed = weight_transforms.pack_panels(words, Tile.fitting(math, 37).width)
+        packed = weight_transforms.pack_panels(words, math.tile(37).width)
         close(run(kernel, arm(cpu), tmp_path, left, packed, np.zeros_like(wanted)), wanted)
 
 

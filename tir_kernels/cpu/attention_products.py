@@ -4,13 +4,17 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.loops import elements, tasks
+from relaxkit.tir_kernels.cpu.loops import coordinates, in_vectors, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
+from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
 from relaxkit.tir_kernels.dims import Dim, ceil_div, least, product, unravel
-from relaxkit.tir_kernels.script import Buffer, Expr, address, alias, define, either, scratch, serial, store
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.format import Format, Tile
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, matrix_of, once, reshaped, scratch
 from relaxkit.tir_kernels.specs import Attention
+from relaxkit.tir_kernels.view import View
 
 # A block's scores then fill L1; smaller blocks rescale the sums more often.
 KEYS_PER_BLOCK = 256
@@ -19,77 +23,9 @@ _MOST_QUERIES = 32
 _PAIRS_PER_TASK = 16
 
 
-def query_tile(math: Arithmetic) -> Tile:
+def query_tile(math: Format) -> Tile:
     """A task takes this tile's width of queries."""
     return Tile(math, min(math.machine.widest_tile, _MOST_QUERIES // math.lanes))
-
-
-class Products:
-    """In float32, reading k and v in place. `queries` is qᵀ, of which the first `vectors` columns count."""
-
-    def __init__(self, math: Arithmetic, spec: Attention, matrix: Dim, vectors: Dim, queries: Buffer) -> None:
-        self.math, self.spec, self.matrix, self.vectors = math, spec, matrix, vectors
-        self.queries, self.width = queries, query_tile(math).width
-
-    def score(self, k: Buffer, key: Dim, count: Dim, scores: Buffer) -> None:
-        """scores = k @ qᵀ."""
-        view = self.spec.k
-        left = k, view.offset(self.matrix, key, 0), view.stride(-2), view.stride(-1)
-        self._multiply(left, count, view.shape[-1], self.queries, scores, 0)
-
-    def mix(self, v: Buffer, key: Dim, count: Dim, weights: Buffer, mixed: Buffer) -> None:
-        """mixed += vᵀ @ weights."""
-        view = self.spec.v
-        left = v, view.offset(self.matrix, key, 0), view.stride(-1), view.stride(-2)
-        self._multiply(left, view.shape[-1], count, weights, mixed, 1)
-
-    def _multiply(
-        self,
-        matrix: tuple[Buffer, Dim, Dim, Dim],
-        rows: Dim,
-        depth: Dim,
-        b: Buffer,
-        c: Buffer,
-        accumulate: int,
-    ) -> None:
-        """c (+)= `matrix` @ b, given its words, start and strides. Last queries go one vector at a time."""
-        a, start, row_step, step = matrix[0], define("start", matrix[1]), *matrix[2:]
-        widest = query_tile(self.math).vectors
-        for wide in either(self.vectors == widest):
-            tile = Tile(self.math, widest if wide else 1)
-            split = RowSplit(rows, tile.rows)
-            with serial(1 if wide else self.vectors) as vector, serial(split.count) as t:
-                first, column = define("row", split.start(t)), vector * self.math.lanes
-                left, right = address(a, start + first * row_step), address(b, column)
-                sums = address(c, first * self.width + column)
-                steps = {"row_step": row_step, "a_step": step, "b_step": self.width, "c_step": self.width}
-                tile.multiply(split.height(t), left, None, right, sums, depth, accumulate=accumulate, **steps)
-
-
-def suits_bfloat16(machine: Machine, spec: Attention) -> bool:
-    """Converting only pays with the instruction, and from rows that load as vectors."""
-    rows = all(view.is_dense_along(-1) and view.shape[-1] % machine.lanes == 0 for view in (spec.k, spec.v))
-    return rows and BFloat16(machine).is_native
-
-
-def paired(math: Arithmetic, spec: Attention, k: Buffer, v: Buffer) -> tuple[Buffer, Buffer]:
-    """k and v, rounded into words that pair neighbours along the sum: k's columns, and v's rows."""
-    matrices, (length, depth), width = product(spec.k.shape[:-2]), spec.k.shape[-2:], spec.v.shape[-1]
-    pairs = ceil_div(length, 2)
-    keys = math.staging_buffer(matrices * length * (depth // 2))
-    values = scratch("value_pairs", matrices * pairs * width + 1, "uint32")
-    extents = [matrices, ceil_div(pairs, _PAIRS_PER_TASK)]
-    for task in tasks(product(extents), matrices * length * (depth + width)):
-        turn, part = (define("at", i) for i in unravel(task, extents))
-        matrix, first = define("matrix", matrix_of_turn(spec, turn)), part * (2 * _PAIRS_PER_TASK)
-        count = define("count", least(2 * _PAIRS_PER_TASK, length - first))
-        k_start, v_start = (define("start", view.offset(matrix, first, 0)) for view in (spec.k, spec.v))
-        with serial(count) as j:
-            word = (matrix * length + first + j) * (depth // 2)
-            math.stage(k, k_start + j * spec.k.stride(-2), depth, keys, word)
-        target = (matrix * pairs + part * _PAIRS_PER_TASK) * width
-        _pair_rows(math, v, v_start, spec.v.stride(-2), count, width, values, target, width)
-    return alias("key_pairs", keys.data, matrices * length * (depth // 2), "uint32"), values
 
 
 def matrix_of_turn(spec: Attention, turn: Dim) -> Dim:
@@ -99,27 +35,131 @@ def matrix_of_turn(spec: Attention, turn: Dim) -> Dim:
     return sequence * heads + head
 
 
+class Products:
+    """In float32, reading k and v in place. Only the first `vectors` of each row of queries count."""
+
+    kind: type[Format] = Float32
+
+    def __init__(self, machine: Machine, spec: Attention, k: Buffer, v: Buffer) -> None:
+        self.machine, self.spec, self.format = machine, spec, self.kind(machine)
+        self.width = query_tile(self.format).width
+        self.k, self.v = (k, spec.k), (v, spec.v.swap_last_axes())
+
+    def as_right(self, matrix: Buffer, rows: Dim, vectors: Dim, are_weights: bool = False) -> Buffer:
+        """Rows of queries, as the micro-kernel takes them."""
+        return matrix
+
+    def score(self, matrix: Dim, key: Dim, count: Dim, queries: Buffer, scores: Buffer, vectors: Dim) -> None:
+        """scores = k @ qᵀ."""
+        self._multiply(*self.k, matrix, (key, 0), (count, self.k[1].shape[-1]), queries, scores, vectors, 0)
+
+    def mix(self, matrix: Dim, key: Dim, count: Dim, weights: Buffer, mixed: Buffer, vectors: Dim) -> None:
+        """mixed += vᵀ @ weights."""
+        right, step = self.as_right(weights, count, vectors, are_weights=True), self.format.per_step
+        size = self.v[1].shape[-2], ceil_div(count, step)
+        self._multiply(*self.v, matrix, (0, key // step), size, right, mixed, vectors, 1)
+
+    @T.inline
+    def _multiply(
+        self,
+        tensor: Buffer,
+        view: View,
+        matrix: Dim,
+        corner: tuple[Dim, Dim],
+        size: tuple[Dim, Dim],
+        b: Buffer,
+        c: Buffer,
+        vectors: Dim,
+        accumulate: int,
+    ) -> None:
+        """c (+)= a @ b, where a is a part of one matrix. The last queries go one vector at a time."""
+        steps = T.meta_var([view.stride(-2), view.stride(-1)])
+        a = reshaped(tensor, (ANY, ANY), view.offset(matrix, *corner), steps)
+        if vectors == query_tile(self.format).vectors:
+            self._tiles(query_tile(self.format), 1, a, size, steps, b, c, accumulate)
+        else:
+            self._tiles(Tile(self.format, 1), vectors, a, size, steps, b, c, accumulate)
+
+    @T.inline
+    def _tiles(
+        self,
+        tile: Tile,
+        across: Dim,
+        a: Buffer,
+        size: tuple,
+        steps: list,
+        b: Buffer,
+        c: Buffer,
+        accumulate: int,
+    ) -> None:
+        tiles = T.meta_var(RowSplit(size[0], tile.rows))
+        for j, t in T.grid(across, tiles.count):
+            row = once(tiles.start(t))
+            multiply_tile(
+                tile,
+                tiles.height(t),
+                a[row, 0],
+                b[0, j * tile.width],
+                c[row, j * tile.width],
+                size[1],
+                accumulate=accumulate,
+                row_step=steps[0],
+                a_step=steps[1],
+                b_step=self.width,
+                c_step=self.width,
+            )
+
+
+def suits_bfloat16(machine: Machine, spec: Attention) -> bool:
+    """Converting only pays with the instruction, and from rows that load as vectors."""
+    rows = all(view.is_dense_along(-1) and view.shape[-1] % machine.lanes == 0 for view in (spec.k, spec.v))
+    return rows and BFloat16(machine).is_native
+
+
 class PairedProducts(Products):
-    """In bfloat16. k and v are as `paired` returns them, and a block of keys starts at an even one."""
+    """In bfloat16, from words that pair neighbours along the sum. A block of keys starts at an even one."""
 
-    def __init__(self, math: Arithmetic, spec: Attention, matrix: Dim, vectors: Dim, queries: Buffer) -> None:
-        super().__init__(math, spec, matrix, vectors, queries)
-        depth, width = spec.k.shape[-1], self.width
-        self.queries = scratch("query_pairs", depth // 2 * width, "uint32")
-        self.weights = scratch("weight_pairs", KEYS_PER_BLOCK // 2 * width, "uint32")
-        _pair_rows(math, queries, 0, width, depth, vectors * math.lanes, self.queries, 0, width)
+    kind = BFloat16
 
-    def score(self, k: Buffer, key: Dim, count: Dim, scores: Buffer) -> None:
-        length, depth = self.spec.k.shape[-2:]
-        left = k, (self.matrix * length + key) * (depth // 2), depth // 2, 1
-        self._multiply(left, count, depth // 2, self.queries, scores, 0)
+    def __init__(self, machine: Machine, spec: Attention, k: Buffer, v: Buffer) -> None:
+        super().__init__(machine, spec, k, v)
+        matrices, (length, depth) = product(spec.k.shape[:-2]), spec.k.shape[-2:]
+        key_words, value_words = (
+            (matrices, length, depth // 2),
+            (matrices, ceil_div(length, 2), spec.v.shape[-1]),
+        )
+        keys, values = scratch((matrices, length, depth), "uint16"), scratch(value_words, "uint32")
+        self._round(k, v, keys, values)
+        self.k = T.decl_buffer(key_words, "uint32", data=keys.data), View.of(key_words)
+        self.v = values, View.of(value_words).swap_last_axes()
 
-    def mix(self, v: Buffer, key: Dim, count: Dim, weights: Buffer, mixed: Buffer) -> None:
-        (length, columns), width = self.spec.v.shape[-2:], self.width
-        used = self.vectors * self.math.lanes
-        _pair_rows(self.math, weights, 0, width, count, used, self.weights, 0, width, _rounded_weight)
-        left = v, (self.matrix * ceil_div(length, 2) + key // 2) * columns, 1, columns
-        self._multiply(left, columns, ceil_div(count, 2), self.weights, mixed, 1)
+    @T.inline
+    def _round(self, k: Buffer, v: Buffer, keys: Buffer, values: Buffer) -> None:
+        spec, lanes = T.meta_var((self.spec, self.machine.lanes))
+        matrices, length, depth, width = T.meta_var(
+            (product(spec.k.shape[:-2]), *spec.k.shape[-2:], spec.v.shape[-1])
+        )
+        grid = T.meta_var([matrices, ceil_div(length, 2 * _PAIRS_PER_TASK)])
+        for task in T.parallel(product(grid), annotations=threaded(matrices * length * (depth + width))):
+            turn, part = once(coordinates(task, grid))
+            matrix, first = once([matrix_of_turn(spec, turn), part * 2 * _PAIRS_PER_TASK])
+            count = once(least(2 * _PAIRS_PER_TASK, length - first))
+            own_keys = matrix_of(k, spec.k, matrix)
+            for j in T.serial(count):
+                for d in T.serial(depth, annotations=in_vectors(lanes)):
+                    keys[matrix, first + j, d] = self.format.convert(own_keys[first + j, d])
+            rows = reshaped(v, (ANY, width), spec.v.offset(matrix, first, 0), (spec.v.stride(-2), 1))
+            start = T.meta_var((matrix * ceil_div(length, 2) + part * _PAIRS_PER_TASK) * width)
+            _pair_rows(
+                rows, count, width, lanes, reshaped(values, (_PAIRS_PER_TASK, width), start), BFloat16.rounded
+            )
+
+    def as_right(self, matrix: Buffer, rows: Dim, vectors: Dim, are_weights: bool = False) -> Buffer:
+        pairs, lanes = scratch((int(matrix.ty.shape[0]) // 2, self.width), "uint32"), self.machine.lanes
+        _pair_rows(
+            matrix, rows, vectors * lanes, lanes, pairs, _rounded_weight if are_weights else BFloat16.rounded
+        )
+        return pairs
 
 
 def _rounded_weight(weight: Expr) -> Expr:
@@ -127,24 +167,14 @@ def _rounded_weight(weight: Expr) -> Expr:
     return (tirx.reinterpret("uint32", weight) + tirx.const(0x8000, "uint32")) >> 16
 
 
+@T.inline
 def _pair_rows(
-    math: Arithmetic,
-    source: Buffer,
-    start: Dim,
-    step: Dim,
-    rows: Dim,
-    columns: Dim,
-    target: Buffer,
-    target_start: Dim,
-    target_step: int,
-    rounded: Callable[[Expr], Expr] = BFloat16.rounded,
+    source: Buffer, rows: Dim, columns: Dim, lanes: int, pairs: Buffer, rounded: Callable[[Expr], Expr]
 ) -> None:
     """Rows 2i and 2i + 1 become row i; an odd last row is paired with zeros."""
-    with serial(rows // 2) as i:
-        for j in elements(columns, math.lanes, whole=True):
-            low, high = (rounded(source[start + (2 * i + half) * step + j]) for half in (0, 1))
-            store(target, target_start + i * target_step + j, low | (high << 16))
-    with serial(rows % 2):
-        for j in elements(columns, math.lanes, whole=True):
-            last = rounded(source[start + (rows - 1) * step + j])
-            store(target, target_start + rows // 2 * target_step + j, last)
+    for i in T.serial(rows // 2):
+        for j in T.serial(columns, annotations=in_vectors(lanes, whole=True)):
+            pairs[i, j] = rounded(source[2 * i, j]) | (rounded(source[2 * i + 1, j]) << 16)
+    if rows % 2 != 0:
+        for j in T.serial(columns, annotations=in_vectors(lanes, whole=True)):
+            pairs[rows // 2, j] = rounded(source[rows - 1, j])

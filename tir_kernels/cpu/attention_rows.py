@@ -9,13 +9,23 @@ from typing import Any
 
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, elements, fold_lanes, load, prefetch, splat, tasks
+from relaxkit.tir_kernels.cpu.loops import (
+    CACHE_LINE,
+    coordinates,
+    fold_lanes,
+    in_vectors,
+    prefetch,
+    splat,
+    threaded,
+)
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.rows import reduce_row
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, is_static, most, product, same, unravel
-from relaxkit.tir_kernels.script import Buffer, Variable, address, define, scratch, serial, span, store, when
+from relaxkit.tir_kernels.cpu.tail import Tail
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, most, product, same
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import ANY, Buffer, once, reshaped, scratch, span
 from relaxkit.tir_kernels.specs import Attention
-from relaxkit.tir_kernels.vector_math import exp_nonpositive, without_library_calls
+from relaxkit.tir_kernels.vector_math import exp_nonpositive
 from relaxkit.tir_kernels.view import View
 
 _MOST_HEADS_PER_TASK = 8
@@ -35,28 +45,45 @@ def suits_rows(machine: Machine, spec: Attention) -> Any:
     return whole_vectors and spec.q.shape[-2] <= machine.lanes // 4
 
 
+@T.inline
 def attend_by_rows(
-    machine: Machine, spec: Attention, q: Buffer, k: Buffer, v: Buffer, operands: list[Buffer], out: Buffer
+    machine: Machine, spec: Attention, q: Buffer, k: Buffer, v: Buffer, score: Tail, out: Buffer
 ) -> None:
-    *batch, queries, depth = spec.q.shape
-    keys, width = spec.v.shape[-2:]
+    matrices, queries, depth = T.meta_var((product(spec.q.shape[:-2]), *spec.q.shape[-2:]))
+    keys, width, heads = T.meta_var((*spec.v.shape[-2:], _heads_per_task(spec)))
+    chunks = T.meta_var(2 * most(ceil_div(keys, 2 * _KEYS_PER_CHUNK), 1))
+    # For each chunk: the weighted sum of its values, then its largest score and the total of its weights.
+    partials = scratch((matrices, queries, chunks, width + _FLOATS_PER_LINE))
+    grid = T.meta_var([matrices // heads, chunks, queries])
+    for task in T.parallel(
+        product(grid), annotations=threaded(matrices * queries * (keys + 1) * (depth + width))
+    ):
+        group, chunk, query = once(coordinates(task, grid))
+        first = chunk * keys // chunks
+        count = (chunk + 1) * keys // chunks - first
+        K = reshaped(k, (ANY, depth), spec.k.offset(group * heads, first, 0), (spec.k.stride(-2), 1))
+        V = reshaped(v, (ANY, width), spec.v.offset(group * heads, first, 0), (spec.v.stride(-2), 1))
+        place = T.meta_var(((group * heads * queries + query) * chunks + chunk) * (width + _FLOATS_PER_LINE))
+        own = reshaped(
+            partials, (heads, width + 2), place, (queries * chunks * (width + _FLOATS_PER_LINE), 1)
+        )
+        scores = scratch((heads, _KEYS_PER_CHUNK))
+        _score(machine, spec, q, group * heads, query, K, V, count, scores)
+        for head in T.serial(heads):
+            starts = T.meta_var(score.starts(group * heads + head, query, first))
+            _soften(machine, score, starts, scores, head, count, own, width)
+        _mix(machine, spec, K, V, count, scores, own)
+    for row in T.parallel(matrices * queries, annotations=threaded(matrices * queries * chunks * width // 4)):
+        matrix, query = once(coordinates(row, [matrices, queries]))
+        own = reshaped(
+            partials, (chunks, width + _FLOATS_PER_LINE), row * chunks * (width + _FLOATS_PER_LINE)
+        )
+        _join(machine.lanes, spec, own, chunks, reshaped(out, (width,), spec.out.offset(matrix, query, 0)))
+
+
+def _heads_per_task(spec: Attention) -> int:
     shared = math.gcd(_repeats(spec.k), _repeats(spec.v))
-    heads = max(n for n in range(1, _MOST_HEADS_PER_TASK + 1) if shared % n == 0)
-    groups, rows = product(batch) // heads, product([*batch, queries])
-    chunks = 2 * most(ceil_div(keys, 2 * _KEYS_PER_CHUNK), 1)
-    partial = _Partials(machine, rows, chunks, width)
-    for task in tasks(groups * chunks * queries, rows * (keys + 1) * (depth + width)):
-        group, chunk, query = (define("at", i) for i in unravel(task, [groups, chunks, queries]))
-        first = define("first", chunk * keys // chunks)
-        work = _Chunk(machine, spec, group * heads, heads, query, first, (chunk + 1) * keys // chunks - first)
-        places = [
-            define("place", partial.place((group * heads + h) * queries + query, chunk)) for h in (0, 1)
-        ]
-        work.score(q, k, v)
-        work.soften(operands, partial, places[0], places[1] - places[0])
-        work.mix(k, v, partial, places[0], places[1] - places[0])
-    for row in tasks(rows, rows * chunks * width // 4):
-        partial.join(spec, row, out, define("start", spec.out.offset(*unravel(row, [rows, queries]), 0)))
+    return max(n for n in range(1, _MOST_HEADS_PER_TASK + 1) if shared % n == 0)
 
 
 def _repeats(view: View) -> int:
@@ -65,105 +92,107 @@ def _repeats(view: View) -> int:
     return max(runs[-1][0], 1) if runs and is_static(runs[-1][0]) and same(runs[-1][1], 0) else 1
 
 
-def _prefetch(buffer: Buffer, start: Dim, count: int) -> None:
-    for line in range(0, count, _FLOATS_PER_LINE):
-        prefetch(address(buffer, start + line))
+@T.inline
+def _prefetch_row(matrix: Buffer, row: Dim, length: int) -> None:
+    for line in T.unroll(ceil_div(length, _FLOATS_PER_LINE)):
+        prefetch(matrix[row, line * _FLOATS_PER_LINE])
 
 
-class _Partials:
-    """For each row and chunk: the weighted sum of the values, the largest score, and the weights' total."""
-
-    def __init__(self, machine: Machine, rows: Dim, chunks: Dim, width: int) -> None:
-        self.lanes, self.chunks, self.width = machine.lanes, chunks, width
-        self.largest, self.total, self.size = width, width + 1, width + _FLOATS_PER_LINE
-        self.memory = scratch("partials", rows * chunks * self.size + 1)
-
-    def place(self, row: Dim, chunk: Dim) -> Dim:
-        return (row * self.chunks + chunk) * self.size
-
-    def join(self, spec: Attention, row: Dim, out: Buffer, start: Dim) -> None:
-        memory, lanes = self.memory, self.lanes
-        largest, total = Variable("largest", _LOWEST), Variable("total", _ZERO)
-        with serial(self.chunks) as chunk:
-            largest.set(tirx.Max(largest.get(), memory[self.place(row, chunk) + self.largest]))
-        largest.set(tirx.Select(largest.get() == _LOWEST, _ZERO, largest.get()))
-        with serial(self.chunks) as chunk:
-            at = self.place(row, chunk)
-            store(memory, at + self.largest, exp_nonpositive(memory[at + self.largest] - largest.get()))
-            total.set(total.get() + memory[at + self.largest] * memory[at + self.total])
-        zero = splat(_ZERO, lanes)
-        with serial(self.width // lanes) as i:
-            mixed = Variable("mixed", splat(_ZERO, lanes))
-            with serial(self.chunks) as chunk:
-                at = self.place(row, chunk)
-                weight = splat(memory[at + self.largest], lanes)
-                mixed.set(load(memory, at + i * lanes, lanes) * weight + mixed.get())
-            value = spec.weighted_mean(total.get(), mixed.get() / total.get(), zero)
-            store(
-                out, span(start + i * lanes, lanes), tirx.Select(as_expr(spec.k.shape[-2]) > 0, value, zero)
-            )
+@T.inline
+def _score(
+    machine: Machine,
+    spec: Attention,
+    q: Buffer,
+    matrix: Dim,
+    query: Dim,
+    K: Buffer,
+    V: Buffer,
+    count: Dim,
+    scores: Buffer,
+) -> None:
+    lanes, heads, depth = T.meta_var((machine.lanes, _heads_per_task(spec), spec.k.shape[-1]))
+    Q = reshaped(q, (ANY,))
+    starts, dots = registers((heads,), "int64"), registers((heads,), f"float32x{lanes}")
+    for head in T.unroll(heads):
+        starts[head] = spec.q.offset(matrix + head, query, 0) + T.int64(0)
+    for key in T.serial(count):
+        _prefetch_row(V, key, spec.v.shape[-1])
+        _prefetch_row(K, key + _KEYS_AHEAD, depth)
+        for head in T.unroll(heads):
+            dots[head] = splat(_ZERO, lanes)
+        for i in T.serial(depth // lanes):
+            for head in T.unroll(heads):
+                dots[head] += Q[span(starts[head] + i * lanes, lanes)] * K[key, span(i * lanes, lanes)]
+        for head in T.unroll(heads):
+            scores[head, key] = fold_lanes(dots[head], lanes, T.Add)
 
 
-class _Chunk:
-    """One task: `count` keys from `first` on, for one query of `heads` matrices from `matrix` on."""
+@T.inline
+def _soften(
+    machine: Machine,
+    score: Tail,
+    starts: list[Dim],
+    scores: Buffer,
+    head: Dim,
+    count: Dim,
+    own: Buffer,
+    width: int,
+) -> None:
+    lanes = T.meta_var(machine.lanes)
+    for key in T.serial(count, annotations=in_vectors(lanes)):
+        scores[head, key] = score.of([scores[head, key]], score.along_row(starts, key))
+    whole = ceil_div(count, lanes) * lanes
+    for spare in T.serial(whole - count):
+        scores[head, count + spare] = _LOWEST
+    largest = reduce_row(machine, scores, head, whole, T.Max, float("-inf"))
+    # Where all is -inf, subtract 0 instead: the weights are then 0 and not NaN.
+    shift = T.Select(largest == _LOWEST, _ZERO, largest)
+    for key in T.serial(whole, annotations=in_vectors(lanes, whole=True)):
+        scores[head, key] = exp_nonpositive(scores[head, key] - shift)
+    own[head, width] = largest
+    own[head, width + 1] = reduce_row(machine, scores, head, whole)
 
-    def __init__(
-        self, machine: Machine, spec: Attention, matrix: Dim, heads: int, query: Dim, first: Dim, count: Dim
-    ) -> None:
-        self.machine, self.spec, self.matrix, self.heads = machine, spec, matrix, heads
-        self.query, self.first, self.count = query, first, define("count", count)
-        self.k_start, self.v_start = (define("start", x.offset(matrix, first, 0)) for x in (spec.k, spec.v))
-        self.scores = scratch("scores", heads * _KEYS_PER_CHUNK)
 
-    def score(self, q: Buffer, k: Buffer, v: Buffer) -> None:
-        spec, lanes = self.spec, self.machine.lanes
-        starts = [define("start", spec.q.offset(self.matrix + h, self.query, 0)) for h in range(self.heads)]
-        with serial(self.count) as key:
-            _prefetch(v, self.v_start + key * spec.v.stride(-2), spec.v.shape[-1])
-            _prefetch(k, self.k_start + (key + _KEYS_AHEAD) * spec.k.stride(-2), spec.k.shape[-1])
-            dots = [Variable("dot", splat(_ZERO, lanes)) for _ in starts]
-            with serial(spec.k.shape[-1] // lanes) as i:
-                part = load(k, self.k_start + key * spec.k.stride(-2) + i * lanes, lanes)
-                for dot, start in zip(dots, starts, strict=True):
-                    dot.set(load(q, start + i * lanes, lanes) * part + dot.get())
-            for head, dot in enumerate(dots):
-                store(self.scores, head * _KEYS_PER_CHUNK + key, fold_lanes(dot.get(), lanes, tirx.Add))
+@T.inline
+def _mix(
+    machine: Machine, spec: Attention, K: Buffer, V: Buffer, count: Dim, weights: Buffer, own: Buffer
+) -> None:
+    lanes, heads = T.meta_var((machine.lanes, _heads_per_task(spec)))
+    vectors = once(spec.v.shape[-1] // lanes)
+    at_once = once(_largest_divisor(vectors, machine.registers * 3 // 4 // heads))
+    sums = registers((heads, at_once), f"float32x{lanes}")
+    for sweep in T.serial(vectors // at_once):
+        for head in T.unroll(heads):
+            for i in T.unroll(at_once):
+                sums[head, i] = splat(_ZERO, lanes)
+        for key in T.serial(count):
+            if sweep == 0:  # The next task's keys.
+                _prefetch_row(K, count + key, spec.k.shape[-1])
+            for head in T.unroll(heads):
+                for i in T.unroll(at_once):
+                    sums[head, i] += weights[head, key] * V[key, span((sweep * at_once + i) * lanes, lanes)]
+        for head in T.unroll(heads):
+            for i in T.unroll(at_once):
+                own[head, span((sweep * at_once + i) * lanes, lanes)] = sums[head, i]
 
-    def soften(self, operands: list[Buffer], partial: _Partials, place: Dim, head_step: Dim) -> None:
-        spec, scores, lanes = self.spec, self.scores, self.machine.lanes
-        with serial(self.heads) as head:
-            row, at = head * _KEYS_PER_CHUNK, place + head * head_step
-            views = spec.score.operands
-            starts = [define("start", x.offset(self.matrix + head, self.query, self.first)) for x in views]
-            for key in elements(self.count, lanes):
-                values = [x[i + key * w.stride(-1)] for x, i, w in zip(operands, starts, views, strict=True)]
-                store(scores, row + key, without_library_calls(spec.score([scores[row + key]], values)))
-            whole = define("whole", ceil_div(self.count, lanes) * lanes)
-            with serial(whole - self.count) as spare:
-                store(scores, row + self.count + spare, _LOWEST)
-            largest = reduce_row(self.machine, scores, row, whole, tirx.Max, float("-inf"))
-            # Where all is -inf, subtract 0 instead: the weights are then 0 and not NaN.
-            shift = Variable("shift", tirx.Select(largest == _LOWEST, _ZERO, largest)).get()
-            for key in elements(whole, lanes, whole=True):
-                store(scores, row + key, exp_nonpositive(scores[row + key] - shift))
-            store(partial.memory, at + partial.largest, largest)
-            store(partial.memory, at + partial.total, reduce_row(self.machine, scores, row, whole))
 
-    def mix(self, k: Buffer, v: Buffer, partial: _Partials, place: Dim, head_step: Dim) -> None:
-        spec, lanes, vectors = self.spec, self.machine.lanes, self.spec.v.shape[-1] // self.machine.lanes
-        room = max(self.machine.registers * 3 // 4 // self.heads, 1)
-        at_once = max(n for n in range(1, room + 1) if vectors % n == 0)
-        with serial(vectors // at_once) as sweep:
-            columns = [(sweep * at_once + i) * lanes for i in range(at_once)]
-            sums = [[Variable("sum", splat(_ZERO, lanes)) for _ in columns] for _ in range(self.heads)]
-            with serial(self.count) as key:
-                with when(sweep == 0):  # The next task's keys.
-                    _prefetch(k, self.k_start + (self.count + key) * spec.k.stride(-2), spec.k.shape[-1])
-                for head, row in enumerate(sums):
-                    weight = splat(self.scores[head * _KEYS_PER_CHUNK + key], lanes)
-                    for column, mixed in zip(columns, row, strict=True):
-                        value = load(v, self.v_start + key * spec.v.stride(-2) + column, lanes)
-                        mixed.set(weight * value + mixed.get())
-            for head, row in enumerate(sums):
-                for column, mixed in zip(columns, row, strict=True):
-                    store(partial.memory, span(place + head * head_step + column, lanes), mixed.get())
+def _largest_divisor(number: int, limit: int) -> int:
+    return max(n for n in range(1, max(limit, 1) + 1) if number % n == 0)
+
+
+@T.inline
+def _join(lanes: int, spec: Attention, partials: Buffer, chunks: Dim, out: Buffer) -> None:
+    width, zero = T.meta_var((spec.v.shape[-1], splat(_ZERO, lanes)))
+    largest, total = _LOWEST, _ZERO
+    for chunk in T.serial(chunks):
+        largest = T.Max(largest, partials[chunk, width])
+    largest = T.Select(largest == _LOWEST, _ZERO, largest)
+    for chunk in T.serial(chunks):
+        partials[chunk, width] = exp_nonpositive(partials[chunk, width] - largest)
+        total += partials[chunk, width] * partials[chunk, width + 1]
+    for i in T.serial(width // lanes):
+        mixed = zero
+        for chunk in T.serial(chunks):
+            mixed += partials[chunk, span(i * lanes, lanes)] * partials[chunk, width]
+        mean = T.meta_var(spec.weighted_mean(total, mixed / total, zero))
+        out[span(i * lanes, lanes)] = mean if spec.k.shape[-2] > 0 else zero

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, Int8
-from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import elements, tasks, unseen
+from relaxkit.tir_kernels.cpu.blocking import Depth, Product, block_words
+from relaxkit.tir_kernels.cpu.loops import coordinates, in_vectors, kernel, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, block_words, multiply
-from relaxkit.tir_kernels.cpu.writer import Writer
-from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, product, same, unravel
+from relaxkit.tir_kernels.cpu.product import multiply
+from relaxkit.tir_kernels.cpu.tail import Tail
+from relaxkit.tir_kernels.dims import Dim, as_dim, ceil_div, product, same
+from relaxkit.tir_kernels.formats.blockwise import Blockwise
+from relaxkit.tir_kernels.formats.format import Format, Tile
+from relaxkit.tir_kernels.formats.int8 import Int8
 from relaxkit.tir_kernels.formula import Epilogue
-from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, define, either, serial, store
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, once, reshaped
 from relaxkit.tir_kernels.specs import Window
+from relaxkit.tir_kernels.view import View
 
 
 def merged_groups(machine: Machine, window: Window) -> int:
@@ -27,7 +30,7 @@ def merged_groups(machine: Machine, window: Window) -> int:
     )
 
 
-def supports(math: Arithmetic, window: Window) -> bool:
+def supports(math: Format, window: Window) -> bool:
     """Blocks need the taps of one row of the window to be neighbours."""
     return window.dilation[1] == 1 or not isinstance(math, Blockwise)
 
@@ -42,74 +45,68 @@ class Plan:
     one_block: bool
 
     @staticmethod
-    def fitting(math: Arithmetic, window: Window) -> "Plan":
+    def fitting(math: Format, window: Window) -> "Plan":
         groups = merged_groups(math.machine, window)
-        tile = Tile.fitting(math, window.out_channels // groups)
+        tile = math.tile(window.out_channels // groups)
         total = product(window.kernel) * math.right_words(window.channels // groups)
         return Plan(groups, tile, total <= block_words(tile))
 
 
 def conv(
-    math: Arithmetic, window: Window, epilogue: Epilogue, dtype: str = "float32", plan: Plan | None = None
+    math: Format, window: Window, epilogue: Epilogue, dtype: str = "float32", plan: Plan | None = None
 ) -> tvm.IRModule:
     """main(x, packed weights, *operands, out): dense, pointwise, grouped, strided and dilated forms.
 
     For bytes, x's zero point follows the weights: it is what the image is padded with.
     """
     plan = plan or Plan.fitting(math, window)
-    groups, tile = plan.groups, plan.tile
+    groups, tile, tail = plan.groups, plan.tile, Tail(epilogue)
     inputs, outputs = window.channels // groups, window.out_channels // groups
-    pixel_words = math.left_words(inputs)
     height, width = (
         size + a + b for size, a, b in zip(window.size, window.before, window.after, strict=True)
     )
     panels, depth = ceil_div(outputs, tile.width), _depth(plan, window, inputs, width)
-    with Kernel() as kernel:
-        image = kernel.input("x", window.in_shape, dtype)
-        weights = kernel.input("weights", (groups, panels, depth.total, tile.width), math.word)
-        fill = (
-            math.convert(kernel.input("zero", (), dtype)[0])
-            if isinstance(math, Int8)
-            else tirx.const(0, math.element)
+    pixel, rows = math.left_words(inputs), product([window.batch, *window.out_size])
+    group = window.batch * height * width * pixel
+    steps = height * width * pixel, window.strides[0] * width * pixel, window.strides[1] * pixel
+    pixels = list(zip([window.batch, *window.out_size], steps, strict=True))
+    pixels = [(rows, pixel)] if window.kernel == window.strides == (1, 1) else pixels
+    if groups > 1 and outputs % tile.width == 0:  # One product, whose panels read different images.
+        problem = Product(
+            tile, View.strided([], pixels), window.out_channels, depth, regroups=(panels, group)
         )
-        operands = kernel.operands(epilogue.operands)
-        out = kernel.output("out", window.out_shape, epilogue.dtype(math.result))
-        writer = Writer(epilogue, operands, out, window.out_channels, math.lanes)
-        if any(window.before + window.after) or math.word != "float32" or groups > 1:
-            image = _staged(math, window, groups, image, fill, height, width)
+    else:
+        problem = Product(tile, View.strided([(groups, group)], pixels), outputs, depth, side_by_side=True)
+    stages = any(window.before + window.after) or math.stages or groups > 1
 
-        def row_offset(group: Dim, row: Dim) -> Dim:
-            n, y, x = unravel(row, [window.batch, *window.out_size])
-            pixel = (n * height + y * window.strides[0]) * width + x * window.strides[1]
-            is_pointwise = window.kernel == window.strides == (1, 1)
-            return (group * window.batch * height * width + (row if is_pointwise else pixel)) * pixel_words
-
-        # Groups that end with a panel are one product, whose panels read different images.
-        joined = groups if groups > 1 and outputs % tile.width == 0 else 1
-        multiply(
-            tile,
-            batches=groups // joined,
-            rows=product([window.batch, *window.out_size]),
-            columns=outputs * joined,
-            depth=depth,
-            left=image,
-            row_offset=row_offset,
-            right=weights,
-            batch_offset=lambda group: group * (panels * depth.total * tile.width),
-            writer=writer,
-            place=lambda group, row: (row, group * outputs),
-            panel_offset=lambda panel: row_offset(panel // panels, 0) if joined > 1 else 0,
+    @T.prim_func(s_tir=True)
+    def main(
+        x: T.Buffer(window.in_shape, dtype),
+        weights: T.Buffer((groups, panels, depth.total, tile.width), math.word),
+        zero: T.Buffer((), dtype),
+        result: T.Buffer(window.out_shape, epilogue.dtype(math.result)),
+    ) -> None:
+        image = T.meta_var(
+            math.staging_buffer([groups, window.batch, height, width], inputs) if stages else x
         )
-    return kernel.module
+        if stages:
+            fill = T.meta_var(
+                math.convert(zero[()]) if isinstance(math, Int8) else tirx.const(0, math.element)
+            )
+            _stage(math, window, groups, x, image, fill)
+        packed = reshaped(weights, (groups * panels, depth.total, tile.width))
+        multiply(problem, image, packed, tail, reshaped(result, (rows, window.out_channels)))
+
+    return kernel(main, tail, without=[] if isinstance(math, Int8) else ["zero"])
 
 
 def _depth(plan: Plan, window: Window, inputs: Dim, width: Dim) -> Depth:
-    math, (rows, columns) = plan.tile.arithmetic, window.kernel
+    math, (rows, columns) = plan.tile.format, window.kernel
     tap, pixel = math.right_words(inputs), math.left_words(inputs)
     total, line = rows * columns * tap, width * pixel * window.dilation[0]
     if isinstance(math, Blockwise):
         blocks = columns * ceil_div(inputs, math.block)
-        return Depth(total, math.steps, blocks, math.left_words(1), rows, line, math.right_header)
+        return Depth(total, math.steps, blocks, math.left_words(1), rows, line, math.headers[1])
     if columns > 1 and window.dilation[1] > 1:
         return Depth(total, tap, columns, pixel * window.dilation[1], rows, line)
     if rows == 1:
@@ -119,31 +116,36 @@ def _depth(plan: Plan, window: Window, inputs: Dim, width: Dim) -> Depth:
     return Depth(total, columns * tap, blocks=rows, block_stride=line)
 
 
-def _staged(
-    math: Arithmetic, window: Window, groups: int, image: Buffer, fill: Expr, height: Dim, width: Dim
-) -> Buffer:
-    """One padded image for each group, as the arithmetic wants it."""
-    channels, inputs, (rows, columns) = window.channels, window.channels // groups, window.size
-    words, lines, left = math.left_words(inputs), window.batch * height, window.before[1]
-    pixel = words * math.elements_per_word
-    whole = same(pixel % math.lanes, 0)
-    staged = math.staging_buffer(groups * lines * width * words)
-    for line in tasks(lines, lines * width * channels):
-        n, y = unravel(line, [window.batch, height])
-        y = as_expr(define("y", y - window.before[0]))
-        source = define("source", (n * rows + y) * columns * channels)
-        with serial(groups) as group:
-            start = define("start", (group * lines + line) * width)
-            for is_image in either(unseen(tirx.all(y >= 0, y < rows))):
-                for first, count in (
-                    [(0, left), (left + columns, window.after[1])] if is_image else [(0, width)]
-                ):
-                    for i in elements(count * pixel, math.lanes, whole):
-                        store(staged, (start + first) * pixel + i, fill)
-                if is_image and math.word == "float32" and groups == 1:
-                    math.stage(image, source, columns * channels, staged, (start + left) * words)
-                elif is_image:
-                    with serial(columns) as x:
-                        first = source + x * channels + group * inputs
-                        math.stage(image, first, inputs, staged, (start + left + x) * words)
-    return staged
+@T.inline
+def _stage(math: Format, window: Window, groups: int, x: Buffer, staged: Buffer, fill: Expr) -> None:
+    """One padded image for each group, as the format wants it."""
+    height, width = T.meta_var([as_dim(size) for size in staged.ty.shape[2:4]])
+    rows, columns, channels, left = T.meta_var((*window.size, window.channels, window.before[1]))
+    inputs = T.meta_var(channels // groups)
+    pixel = T.meta_var(math.left_words(inputs) * math.elements_per_word)
+    vectors = T.meta_var(in_vectors(math.lanes, whole=same(pixel % math.lanes, 0)))
+    for task in T.parallel(
+        window.batch * height, annotations=threaded(window.batch * height * width * channels)
+    ):
+        n, y = once(coordinates(task, [window.batch, height]))
+        row = y - T.int64(window.before[0])
+        source = (n * rows + row) * columns * channels
+        for group in T.serial(groups):
+            start = (group * window.batch * height + task) * width * pixel
+            line = reshaped(staged, (width * pixel,), start)
+            if row < 0 or row >= rows:
+                for i in T.serial(width * pixel, annotations=vectors):
+                    line[i] = fill
+            else:
+                for i in T.serial(left * pixel, annotations=vectors):
+                    line[i] = fill
+                for i in T.serial(window.after[1] * pixel, annotations=vectors):
+                    line[(left + columns) * pixel + i] = fill
+                # Pixels that need no conversion are copied together.
+                together = T.meta_var(not math.stages and groups == 1)
+                for column in T.serial(1 if together else columns):
+                    math.stage(
+                        reshaped(x, (ANY,), source + column * channels + group * inputs),
+                        reshaped(staged, (ANY,), start + (left + column) * pixel),
+                        columns * channels if together else inputs,
+                    )

@@ -18,7 +18,7 @@ def add(machine: Machine, shape: Shape) -> tvm.IRModule:
     dims, size = [as_expr(dim) for dim in shape], as_expr(product(shape))
 
     @T.prim_func(s_tir=True, check_well_formed=False)
-    def main(a: T.Buffer(dims), b: T.Buffer(dims), out: T.Buffer(dims)):  # type: ignore[no-untyped-def, valid-type]
+    def main(a: T.Buffer(dims), b: T.Buffer(dims), out: T.Buffer(dims)) -> None:
         A = T.decl_buffer((size,), data=a.data)
         B = T.decl_buffer((size,), data=b.data)
         Out = T.decl_buffer((size,), data=out.data)
@@ -35,7 +35,7 @@ def fma(machine: Machine, shape: Shape) -> tvm.IRModule:
     dims, size = [as_expr(dim) for dim in shape], as_expr(product(shape))
 
     @T.prim_func(s_tir=True, check_well_formed=False)
-    def main(a: T.Buffer(dims), b: T.Buffer(dims), c: T.Buffer(dims), out: T.Buffer(dims)):  # type: ignore[no-untyped-def, valid-type]
+    def main(a: T.Buffer(dims), b: T.Buffer(dims), c: T.Buffer(dims), out: T.Buffer(dims)) -> None:
         A = T.decl_buffer((size,), data=a.data)
         B = T.decl_buffer((size,), data=b.data)
         C = T.decl_buffer((size,), data=c.data)

@@ -1,21 +1,31 @@
-"""Looking up rows of a table that is only held packed, as the weights of an output layer."""
+"""Looking up rows of a table that is only held packed, as the weights of a linear layer would be."""
 
 import tvm
 
-from relaxkit.tir_kernels.cpu.loops import tasks
+from relaxkit.tir_kernels.cpu.loops import kernel, threaded
 from relaxkit.tir_kernels.dims import Shape, ceil_div, product
-from relaxkit.tir_kernels.script import Kernel, define, serial, store
+from relaxkit.tir_kernels.formats.format import Format
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import reshaped, scratch, span
 
 
-def packed_lookup(entries: int, depth: int, width: int, shape: Shape, dtype: str) -> tvm.IRModule:
+def packed_lookup(fmt: Format, entries: int, depth: int, shape: Shape, dtype: str) -> tvm.IRModule:
     """main(panels, indices, out): out[i] is column indices[i] of the packed (depth, entries) matrix."""
-    count = product(shape)
-    with Kernel() as kernel:
-        panels = kernel.input("panels", (ceil_div(entries, width), depth, width))
-        indices, out = kernel.input("indices", shape, dtype), kernel.output("out", (*shape, depth))
-        for i in tasks(count, count * depth * 16):  # Each value comes from a cache line of its own.
-            entry = indices[i].astype("int64")
-            start = define("start", entry // width * (depth * width) + entry % width)
-            with serial(depth) as k:
-                store(out, i * depth + k, panels[start + k * width])
-    return kernel.module
+    count, width, lanes = product(shape), fmt.tile(entries).width, fmt.lanes
+
+    @T.prim_func(s_tir=True)
+    def main(
+        panels: T.Buffer((ceil_div(entries, width), fmt.right_words(depth), width), fmt.word),
+        indices: T.Buffer(shape, dtype),
+        result: T.Buffer((*shape, depth)),
+    ) -> None:
+        wanted, out = reshaped(indices, (count,)), reshaped(result, (count, depth))
+        # Each value comes from a cache line of its own.
+        for i in T.parallel(count, annotations=threaded(count * depth * 16)):
+            entry, neighbours = wanted[i].astype("int64"), scratch((lanes,))
+            panel, first, lane = entry // width, entry % width // lanes * lanes, entry % lanes
+            for k in T.serial(depth):
+                neighbours[span(0, lanes)] = fmt.widened(panels, panel, k, span(first, lanes))
+                out[i, k] = neighbours[lane]
+
+    return kernel(main)

@@ -2,9 +2,10 @@
 
 import tvm
 
-from relaxkit.tir_kernels.cpu.loops import tasks
+from relaxkit.tir_kernels.cpu.loops import kernel, threaded
 from relaxkit.tir_kernels.dims import Dim, Shape, product, unravel
-from relaxkit.tir_kernels.script import Kernel, define, serial, store
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import reshaped
 from relaxkit.tir_kernels.view import View
 
 
@@ -13,13 +14,13 @@ def append(new: View, cache_shape: Shape, axis: int, past: Dim) -> tvm.IRModule:
     *leading, width = new.shape
     place = View.of(cache_shape, new.dtype).slice(axis, past, new.shape[axis])
     assert place is not None
-    with Kernel() as kernel:
-        cache, source = (
-            kernel.input("cache", cache_shape, new.dtype),
-            kernel.input("new", new.base, new.dtype),
-        )
-        for row in tasks(product(leading), product(new.shape)):
-            to, start = (define("start", view.offset(*unravel(row, leading), 0)) for view in (place, new))
-            with serial(width) as j:
-                store(cache, to + j * place.stride(-1), source[start + j * new.stride(-1)])
-    return kernel.module
+
+    @T.prim_func(s_tir=True)
+    def main(cache: T.Buffer(cache_shape, new.dtype), source: T.Buffer(new.base, new.dtype)) -> None:
+        for row in T.parallel(product(leading), annotations=threaded(product(new.shape))):
+            slot = reshaped(cache, (width,), place.offset(*unravel(row, leading), 0), [place.stride(-1)])
+            values = reshaped(source, (width,), new.offset(*unravel(row, leading), 0), [new.stride(-1)])
+            for j in T.serial(width):
+                slot[j] = values[j]
+
+    return kernel(main, outputs=0)

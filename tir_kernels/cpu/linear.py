@@ -2,22 +2,25 @@
 
 import tvm
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.loops import announce_weights, elements, tasks
+from relaxkit.tir_kernels.cpu.blocking import Depth, Product
+from relaxkit.tir_kernels.cpu.loops import announce_weights, in_vectors, kernel, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, multiply
+from relaxkit.tir_kernels.cpu.product import multiply
 from relaxkit.tir_kernels.cpu.single_row import multiply_single_row, suits_single_row
+from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
-from relaxkit.tir_kernels.cpu.writer import Writer
+from relaxkit.tir_kernels.cpu.widened import multiply_widened
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product, same, unravel
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Buffer, Kernel, address, define, either, scratch, serial, store
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import Buffer, line_of, matrix_of, once, reshaped, scratch
 from relaxkit.tir_kernels.view import View
 
 
 def linear(
-    math: Arithmetic,
+    math: Format,
     x: View,
     columns: int,
     out_shape: Shape,
@@ -28,41 +31,35 @@ def linear(
 
     With two products, each panel holds the same columns of two matrices, and the epilogue gets both sums.
     """
-    tile = Tile.fitting(math, columns, products)
-    rows, depth, part = product(x.shape[:-1]), x.shape[-1], tile.width // products
-    panels = ceil_div(columns, part)
-    with Kernel() as kernel:
-        left = kernel.input("x", x.base, x.dtype)
-        right = kernel.input("weights", (panels, math.right_words(depth), tile.width), math.word)
-        operands = kernel.operands(epilogue.operands)
-        out = kernel.output("out", out_shape, epilogue.dtype(math.result))
-        writer = Writer(epilogue, operands, out, columns, math.lanes)
-        if math.word != "float32":
-            source, words = left, math.left_words(depth)
-            left = math.staging_buffer(rows * words)
-            for row in tasks(rows, rows * depth):
-                math.stage(source, define("start", x.offset(row, 0)), depth, left, row * words)
-            x = View.of((rows, words))
-        steps = Depth.contiguous(depth, tile)
-        for single in either(suits_single_row(columns, steps) and rows == 1):
-            if single:
-                multiply_single_row(tile, columns, steps, left, x.offset(0, 0), right, writer, products)
-                continue
-            announce_weights(address(right), panels * steps.total * tile.width)
-            multiply(
-                tile,
-                batches=1,
-                rows=rows,
-                columns=columns,
-                depth=steps,
-                left=left,
-                row_offset=lambda _, row: x.offset(row, 0),
-                right=right,
-                batch_offset=lambda _: 0,
-                writer=writer,
-                products=products,
-            )
-    return kernel.module
+    tile, tail = math.tile(columns, products), Tail(epilogue)
+    rows, depth = product(x.shape[:-1]), x.shape[-1]
+    packed = ceil_div(columns * products, tile.width), math.right_words(depth), tile.width
+    starts = (View.of((rows, math.left_words(depth))) if math.stages else x).row_starts()
+    problem = Product(tile, starts, columns, Depth.contiguous(depth, tile), products)
+    wide_tile = Tile(Float32(math.machine), tile.vectors)
+    in_float32 = Product(wide_tile, x.row_starts(), columns, Depth(depth, depth), products)
+
+    @T.prim_func(s_tir=True)
+    def main(
+        source: T.Buffer(x.base, x.dtype),
+        weights: T.Buffer(packed, math.word),
+        out: T.Buffer(out_shape, epilogue.dtype(math.result)),
+    ) -> None:
+        out_rows = reshaped(out, (rows, columns))
+        if math.widen_from is not None and rows >= math.widen_from:
+            multiply_widened(in_float32, math, source, weights, tail, out_rows)
+        else:
+            left = T.meta_var(math.staging_buffer([rows], depth) if math.stages else source)
+            if math.stages:
+                for row in T.parallel(rows, annotations=threaded(rows * depth)):
+                    math.stage(reshaped(source, (depth,), x.offset(row, 0)), line_of(left, row), depth)
+            if suits_single_row(columns, problem.depth) and rows == 1:
+                multiply_single_row(problem, left, weights, tail, out_rows)
+            else:
+                announce_weights(weights, product(packed) * tile.word_bytes)
+                multiply(problem, left, weights, tail, out_rows)
+
+    return kernel(main, tail)
 
 
 def matmul(
@@ -73,35 +70,19 @@ def matmul(
     The leading axes broadcast. b is packed first, once for each of its own matrices.
     """
     *own_batch, depth, columns = b.shape
-    tile = Tile.fitting(Arithmetic(machine), columns)
-    panels = ceil_div(columns, tile.width)
-    matrix_words = product([panels, depth, tile.width])
-    if same(product(own_batch), 1):
-        batch, rows = (), product(a.shape[:-1])
-    else:
-        batch, rows = _broadcast(a.shape[:-2], tuple(own_batch)), a.shape[-2]
-        a = a.broadcast_to((*batch, rows, depth))
+    tile, tail = Float32(machine).tile(columns), Tail(epilogue)
+    batch = () if same(product(own_batch), 1) else _broadcast(a.shape[:-2], tuple(own_batch))
+    starts = (a.broadcast_to((*batch, *a.shape[-2:])) if batch else a).row_starts(len(batch))
     matrices = View.of(own_batch if batch else ()).broadcast_to(batch)
-    with Kernel() as kernel:
-        left, right = kernel.input("a", a.base), kernel.input("b", b.base)
-        operands = kernel.operands(epilogue.operands)
-        writer = Writer(epilogue, operands, kernel.output("out", out_shape), columns, machine.lanes)
-        packed = scratch("packed", product(own_batch) * matrix_words + 1)
-        _pack(machine, b, right, packed, tile.width)
-        multiply(
-            tile,
-            batches=product(batch),
-            rows=rows,
-            columns=columns,
-            depth=Depth.contiguous(depth, tile),
-            left=left,
-            row_offset=lambda at, row: a.offset(at, row, 0) if batch else a.offset(row, 0),
-            right=packed,
-            batch_offset=lambda at: matrices.offset(at) * matrix_words,
-            writer=writer,
-            place=lambda at, row: (at * rows + row, 0),
-        )
-    return kernel.module
+    problem = Product(tile, starts, columns, Depth.contiguous(depth, tile), matrices=matrices)
+
+    @T.prim_func(s_tir=True)
+    def main(left: T.Buffer(a.base), right: T.Buffer(b.base), out: T.Buffer(out_shape)) -> None:
+        packed = scratch((product(own_batch) * ceil_div(columns, tile.width), depth, tile.width))
+        _pack(machine, right, b, packed, tile.width)
+        multiply(problem, left, packed, tail, reshaped(out, (product(starts.shape), columns)))
+
+    return kernel(main, tail)
 
 
 def _broadcast(a: Shape, b: Shape) -> Shape:
@@ -109,23 +90,24 @@ def _broadcast(a: Shape, b: Shape) -> Shape:
     return tuple(y if same(x, 1) else x for x, y in zip(a, b, strict=True))
 
 
-def _pack(machine: Machine, view: View, source: Buffer, packed: Buffer, width: int) -> None:
+@T.inline
+def _pack(machine: Machine, tensor: Buffer, view: View, packed: Buffer, width: int) -> None:
     """What `pack_panels` does for constants. The view is dense along one of its last two axes."""
-    *batch, depth, columns = view.shape
-    panels = ceil_div(columns, width)
-    for task in tasks(product(batch) * panels, product(view.shape)):
-        matrix, panel = unravel(task, [product(batch), panels])
-        start = define("start", view.offset(matrix, 0, panel * width))
-        count = define("count", least(width, columns - panel * width))
-        for cut_short in either(count < width):
-            if cut_short:  # Stale values there could be subnormal, which is slow.
-                for i in elements(depth * width, machine.lanes, whole=True):
-                    store(packed, task * depth * width + i, tvm.tirx.const(0, "float32"))
+    matrices, depth, columns = T.meta_var((product(view.shape[:-2]), *view.shape[-2:]))
+    panels = T.meta_var(ceil_div(columns, width))
+    for task in T.parallel(matrices * panels, annotations=threaded(product(view.shape))):
+        matrix, panel = T.meta_var(unravel(task, [matrices, panels]))
+        source = matrix_of(tensor, view, matrix)
+        count = once(least(width, columns - panel * width))
+        if count < width:  # Stale values there could be subnormal, which is slow.
+            for k in T.serial(depth):
+                for j in T.serial(width, annotations=in_vectors(machine.lanes)):
+                    packed[task, k, j] = 0.0
         if view.is_dense_along(-1):
-            with serial(depth) as k:
-                for j in elements(count, machine.lanes):
-                    store(packed, (task * depth + k) * width + j, source[start + k * view.stride(-2) + j])
+            for k in T.serial(depth):
+                for j in T.serial(count, annotations=in_vectors(machine.lanes)):
+                    packed[task, k, j] = source[k, panel * width + j]
         else:
             copy_transposed(
-                machine, source, start, view.stride(-1), packed, task * depth * width, width, count, depth
+                machine, source[0, panel * width], view.stride(-1), packed[task, 0, 0], width, count, depth
             )

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from relaxkit.tir_kernels.cpu.loops import SMALL_WORK, is_large
+from relaxkit.tir_kernels.cpu.loops import SMALL_WORK, is_large, serial_twin
 from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, product, simplify
 from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
@@ -86,11 +86,6 @@ def _peel_tail(loop: tirx.For) -> tirx.Stmt:
     return tirx.IfThenElse(
         tvm_ffi.structural_map(block.predicate, last_lane), whole, _renewed(serial_twin(loop))
     )
-
-
-def serial_twin(loop: tirx.For, annotations: dict[str, Any] | None = None) -> tirx.For:
-    bounds = loop.loop_var, loop.min, loop.extent
-    return tirx.For(*bounds, tirx.ForKind.SERIAL, loop.body, annotations=annotations, step=loop.step)
 
 
 def _renewed(loop: tirx.For) -> tirx.Stmt:

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 from tvm.target import Target, codegen
 
-_FEATURES = ("avx512f", "avx512bw", "avx512bf16", "avx512vnni", "avx", "avx2", "avxvnni", "neon", "dotprod")
+_FEATURES = (
+    "avx512f",
+    "avx512bw",
+    "avx512bf16",
+    "avx512vnni",
+    "avx",
+    "avx2",
+    "avxvnni",
+    "f16c",
+    "neon",
+    "dotprod",
+)
 
 
 @functools.cache

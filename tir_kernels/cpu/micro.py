@@ -1,118 +1,233 @@
 """The register-tile product under every linear layer, matmul, attention and convolution.
 
-    c[i, :] (+)= sum over s, k of a[rows[i] + s * a_segment + k * a_step] * b[(s * depth + k) * b_step :]
+    C[i, :] (+)= sum over s and k of A[start of row i, s, k] * B[s * depth + k, :]
 
-Rows of `a` are given by a table of offsets, so a convolution needs no unrolled copy of its image;
-evenly spaced ones need no table.
-Each form of tile is compiled once in a program, as a private function that the kernels call.
+A table can give the starts of the rows, so a convolution needs no unrolled copy of its image. Each form of
+tile is compiled once, as a private function that the kernels call.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from tvm import s_tir, tirx
-from tvm.tirx.script import builder as T
+from tvm import tirx
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, load, prefetch, splat
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, prefetch, splat
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, ceil_div, is_static, least, most
-from relaxkit.tir_kernels.script import (
-    Buffer,
-    Expr,
-    Subroutine,
-    address,
-    call,
-    define,
-    either,
-    named,
-    pointer_argument,
-    serial,
-    span,
-    store,
-    when,
-)
+from relaxkit.tir_kernels.formats.blockwise import Blockwise
+from relaxkit.tir_kernels.formats.format import Tile
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, define, span, subroutine
 
-# More rows would run out of registers for their addresses.
-_MOST_ROWS = 8
 # A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
-_MEMORY_BOUND_ROWS, _WORDS_AHEAD = 2, 512
-_STEPS = ("a_step", "a_segment", "b_step", "c_step")
-_INTEGERS = (*_STEPS, "segments", "depth", "accumulate", "ahead_step", "row_step")
+_MEMORY_BOUND_ROWS, _BYTES_AHEAD = 2, 2048
+
+
+def multiply_tile(
+    tile: Tile,
+    height: Dim,
+    a: Expr,
+    b: Expr,
+    c: Expr,
+    depth: Dim,
+    *,
+    starts: Buffer | None = None,
+    ahead: Expr = None,
+    **given: Dim,
+) -> Expr:
+    """The call for `height` rows. `a`, `b` and `c` are first elements; `given` are as in `_routine`.
+
+    Row i of `a` begins at word `starts[i]`, or else at i * `row_step`.
+    """
+    sizes = dict.fromkeys(
+        ("row_step", "a_segment", "accumulate", "ahead_step", "panel_step", "last_panel"), 0
+    )
+    sizes |= {"a_step": 1, "b_step": tile.width, "c_step": tile.width, "segments": 1, "depth": depth}
+    sizes |= {name: as_dim(size) for name, size in given.items()}
+    # Each form takes time to compile. Layers of many depths share one; attention's short products gain
+    # from knowing everything.
+    shared = ("a_segment", "segments", "depth", "accumulate", "ahead_step") if ahead is not None else ()
+    known = tuple((name, size) for name, size in sizes.items() if is_static(size) and name not in shared)
+    heights = range(height, height + 1) if is_static(height) else range(1, tile.rows + 1)
+    call, names = _routine(_Form(tile, heights, starts is not None, ahead is not None), known)
+    places = {"a": a, "starts": a if starts is None else starts[0], "b": b, "c": c}
+    places["ahead"] = b if ahead is None else ahead
+    arguments = {name: T.address_of(place) for name, place in places.items()} | sizes | {"height": height}
+    return call(*(arguments[name] for name in names))
+
+
+def lines_ahead(tile: Tile) -> int:
+    """Cache lines requested at each step: enough for two tiles to fetch the next panel between them."""
+    return ceil_div(tile.width * tile.word_bytes, 2 * CACHE_LINE)
 
 
 @dataclass(frozen=True)
-class Tile:
-    """Up to `rows` × `vectors` accumulator registers.
+class _Form:
+    tile: Tile
+    heights: range
+    has_table: bool
+    prefetches: bool
 
-    A tile of several `panels` has one row, and their offsets in `b` follow that row's in the table.
-    """
 
-    arithmetic: Arithmetic
-    vectors: int
-    panels: int = 1
+@functools.cache
+def _routine(form: _Form, known: tuple[tuple[str, int], ...]) -> tuple[Callable[..., Expr], list[str]]:
+    """The subroutine with the `known` arguments compiled in, and the names of the others."""
+    tile, fmt, lowest, highest = form.tile, form.tile.format, form.heights[0], form.heights[-1]
+    product = _multiply_blocks if isinstance(fmt, Blockwise) else _multiply
 
-    @staticmethod
-    def fitting(arithmetic: Arithmetic, columns: Dim, products: int = 1) -> "Tile":
-        """The tile for `products` weight matrices of `columns` each, which share every panel.
-
-        It is the one that wastes least: padding costs products, and a narrow tile costs loads.
-        """
-        widest = arithmetic.machine.widest_tile
-
-        def cost(vectors: int) -> float:
-            return ceil_div(columns * products, vectors * arithmetic.lanes) * (vectors + 0.4)
-
-        choices = range(products, widest + 1, products)
-        return Tile(arithmetic, min(choices, key=cost) if is_static(columns) else widest)
-
-    @property
-    def rows(self) -> int:
-        """The sums get the registers left by one row of weights and two broadcasts."""
-        free = self.arithmetic.machine.registers - self.arithmetic.spare_registers - self.vectors - 2
-        return min(_MOST_ROWS, free // self.vectors)
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.arithmetic.lanes
-
-    @property
-    def prefetches(self) -> int:
-        """Cache lines requested at each step: enough for two tiles to fetch the next panel between them."""
-        return ceil_div(self.width * 4, 2 * CACHE_LINE)
-
-    def multiply(
-        self,
-        height: Dim,
-        a: Expr,
-        rows: Buffer | None,
-        b: Expr,
-        c: Expr,
-        depth: Dim,
-        *,
-        a_step: Dim = 1,
-        b_step: Dim | None = None,
-        c_step: Dim | None = None,
-        segments: Dim = 1,
-        a_segment: Dim = 0,
-        accumulate: Dim = 0,
-        ahead: Expr = None,
-        ahead_step: Dim = 0,
-        row_step: Dim = 0,
+    @T.prim_func(s_tir=True)
+    def routine(
+        a: T.handle(fmt.left_word),
+        starts: T.handle("int64"),
+        b: T.handle(fmt.word),
+        c: T.handle(fmt.result),
+        ahead: T.handle("uint8"),
+        row_step: T.int64,
+        a_segment: T.int64,
+        a_step: T.int64,
+        b_step: T.int64,
+        c_step: T.int64,
+        segments: T.int64,
+        depth: T.int64,
+        accumulate: T.int64,
+        ahead_step: T.int64,
+        panel_step: T.int64,
+        last_panel: T.int64,
+        height: T.int64,
     ) -> None:
-        """Emit the product for `height` rows. With `ahead`, step k prefetches k * `ahead_step` bytes on.
+        for rows in T.unroll(lowest, highest + 1):
+            if lowest == highest or height == rows:
+                # LLVM will not inline this scope, so each height's loop has all the registers to itself.
+                with T.attr(0, "compute_scope", "tile"), fmt.declared():
+                    Starts = T.decl_buffer((highest,), "int64", data=starts)
+                    A = T.decl_buffer((ANY, ANY, ANY), fmt.left_word, data=a, strides=(1, a_segment, a_step))
+                    B = T.decl_buffer((ANY, tile.width), fmt.word, data=b, strides=(b_step, 1))
+                    C = T.decl_buffer((highest, ANY), fmt.result, data=c, strides=(c_step, 1))
+                    Ahead = T.decl_buffer((ANY, ANY), "uint8", data=ahead, strides=(ahead_step, 1))
+                    at = T.meta_var(_Places(form, A, Starts, row_step, B, panel_step, last_panel, Ahead))
+                    product(at, C, rows, segments, depth, accumulate)
 
-        Without `rows`, row i starts at i * `row_step`.
-        """
-        steps = [a_step, a_segment, *(self.width if step is None else step for step in (b_step, c_step))]
-        integers = [as_dim(value) for value in (*steps, segments, depth, accumulate, ahead_step, row_step)]
-        args = [a, a if rows is None else address(rows), b, c, b if ahead is None else ahead, *integers]
-        form = _Form.of(self, integers, prefetches=ahead is not None, has_table=rows is not None)
-        if isinstance(height, int):
-            call(_fixed_height(form, height), *args)
-        else:
-            call(_any_height(form), *args, height)
+    values = dict(known) | ({"height": lowest} if lowest == highest else {})
+    func = routine.specialize({p: as_expr(values[p.name]) for p in routine.params if p.name in values})
+    name = f"tile_{type(fmt).__name__.lower()}_{highest}x{tile.panels * tile.width}"
+    return subroutine(name, func), [param.name for param in func.params]
+
+
+@T.inline
+def _multiply(at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr, accumulate: Expr) -> None:
+    fmt, height, vectors = T.meta_var((at.format, at.height, at.vectors))
+    sums = registers((height, vectors), f"{fmt.sum}x{fmt.lanes}")
+    for i in T.unroll(height):
+        for j in T.unroll(vectors):
+            sums[i, j] = splat(tirx.const(0, fmt.sum), fmt.lanes)
+    if accumulate != 0:
+        for i in T.unroll(height):
+            for j in T.unroll(vectors):
+                if i < rows:
+                    sums[i, j] = C[i, at.vector(j)]
+    for s, k in T.grid(segments, depth):
+        at.fetch_ahead(rows, s * depth + k)
+        for i in T.unroll(height):
+            for j in T.unroll(vectors):
+                if i < rows:
+                    sums[i, j] = fmt.dot(
+                        sums[i, j], at.left(i, s, k), fmt.decode(at.right(s * depth + k, j), 0)
+                    )
+    for i in T.unroll(height):
+        for j in T.unroll(vectors):
+            if i < rows:
+                C[i, at.vector(j)] = sums[i, j]
+
+
+@T.inline
+def _multiply_blocks(
+    at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr, accumulate: Expr
+) -> None:
+    """Each segment is one block, whose sums are scaled and added to C."""
+    fmt, height, vectors = T.meta_var((at.format, at.height, at.vectors))
+    left_header, right_header = T.meta_var(fmt.headers)
+    sums = registers((height, vectors), f"{fmt.sum}x{fmt.lanes}")
+    if accumulate == 0:
+        for i, j in T.grid(rows, vectors):
+            C[i, at.vector(j)] = splat(tirx.const(0, fmt.result), fmt.lanes)
+    for s in T.serial(segments):
+        first = T.meta_var(s * (right_header + depth))
+        for i in T.unroll(height):
+            for j in T.unroll(vectors):
+                if i < rows:
+                    sums[i, j] = fmt.initial([at.left(i, s, word) for word in range(left_header)])
+        for word in T.unroll(right_header):
+            at.fetch_ahead(rows, first + word)
+        for k in T.serial(depth):
+            at.fetch_ahead(rows, first + right_header + k)
+            for part in T.unroll(fmt.parts):
+                for i in T.unroll(height):
+                    for j in T.unroll(vectors):
+                        if i < rows:
+                            sums[i, j] = fmt.dot(
+                                sums[i, j],
+                                at.left(i, s, left_header + k * fmt.parts + part),
+                                fmt.decode(at.right(first + right_header + k, j), part),
+                            )
+        for i in T.unroll(height):
+            for j in T.unroll(vectors):
+                if i < rows:
+                    C[i, at.vector(j)] = fmt.add_block(
+                        C[i, at.vector(j)],
+                        sums[i, j],
+                        [at.left(i, s, word) for word in range(left_header)],
+                        [at.right(first + word, j) for word in range(right_header)],
+                    )
+
+
+@dataclass(frozen=True, eq=False)
+class _Places:
+    """Where a tile's operands are. Panel p starts at row min(p * `panel_step`, `last_panel`) of B."""
+
+    form: _Form
+    A: Buffer
+    starts: Buffer
+    row_step: Expr
+    B: Buffer
+    panel_step: Expr
+    last_panel: Expr
+    ahead: Buffer
+
+    @property
+    def format(self) -> Any:
+        return self.form.tile.format
+
+    @property
+    def height(self) -> int:
+        return self.form.heights[-1]
+
+    @property
+    def vectors(self) -> int:
+        return self.form.tile.panels * self.form.tile.vectors
+
+    def vector(self, j: Dim) -> Expr:
+        return span(j * self.format.lanes, self.format.lanes)
+
+    def left(self, i: Dim, segment: Dim, k: Dim) -> Expr:
+        start = self.starts[i] if self.form.has_table else i * self.row_step
+        return splat(self.A[start, segment, as_expr(k)], self.format.lanes)
+
+    def right(self, row: Dim, j: Dim) -> Expr:
+        if (tile := self.form.tile).panels > 1:
+            row, j = least(j // tile.vectors * self.panel_step, self.last_panel) + row, j % tile.vectors
+        return self.B[row, self.vector(j)]
+
+    @T.inline
+    def fetch_ahead(self, rows: Expr, row: Expr) -> None:
+        tile = T.meta_var(self.form.tile)
+        if self.form.prefetches:
+            if rows <= _MEMORY_BOUND_ROWS:
+                for line in T.unroll(ceil_div(tile.width * tile.word_bytes, CACHE_LINE)):
+                    prefetch(self.B[row, (_BYTES_AHEAD + line * CACHE_LINE) // tile.word_bytes])
+            else:
+                for line in T.unroll(lines_ahead(tile)):
+                    prefetch(self.ahead[row, line * CACHE_LINE])
 
 
 class RowSplit:
@@ -129,156 +244,4 @@ class RowSplit:
     def height(self, tile: Dim) -> Dim:
         if isinstance(self._taller, int) and self._taller == 0:
             return self._low
-        return define("height", self._low + tirx.Cast("int64", tile < self._taller))
-
-
-@dataclass(frozen=True)
-class _Form:
-    """A tile, and the values compiled into its routines: one for each of _INTEGERS, or None."""
-
-    tile: Tile
-    constants: tuple[int | None, ...]
-    prefetches: bool
-    has_table: bool
-
-    @staticmethod
-    def of(tile: Tile, integers: list[Dim], prefetches: bool, has_table: bool) -> "_Form":
-        # Each form takes time to compile. Layers of many depths share one; attention's short products gain
-        # from knowing everything.
-        wanted = ("a_step", "b_step", "c_step") if prefetches else _INTEGERS
-        pairs = zip(_INTEGERS, integers, strict=True)
-        constants = tuple(v if name in wanted and is_static(v) else None for name, v in pairs)
-        return _Form(tile, constants, prefetches, has_table)
-
-    def name(self, height: int | str) -> str:
-        tile, known = self.tile, "_".join("n" if value is None else str(value) for value in self.constants)
-        shape = f"{height}x{tile.panels}x{tile.vectors}x{tile.arithmetic.lanes}"
-        kind = "tile" if self.has_table else "even_tile"
-        return f"{kind}_{tile.arithmetic.name}_{shape}_{known}".replace("-", "m")
-
-
-def _arguments(math: Arithmetic) -> list[Expr]:
-    dtypes = (math.word, "int64", math.word, math.result, "uint8")
-    pointers = map(pointer_argument, ("a", "rows", "b", "c", "ahead"), dtypes)
-    return [*pointers, *(T.arg(name, T.int64()) for name in _INTEGERS)]
-
-
-@functools.cache
-def _any_height(form: _Form) -> Subroutine:
-    with Subroutine(form.name("any")) as routine:
-        args = _arguments(form.tile.arithmetic)
-        height = T.arg("height", T.int64())
-        for rows in range(1, form.tile.rows + 1):
-            with when(height == rows):
-                call(_fixed_height(form, rows), *(buffer.data for buffer in args[:5]), *args[5:])
-    return routine
-
-
-@functools.cache
-def _fixed_height(form: _Form, height: int) -> Subroutine:
-    tile, name = form.tile, form.name(height)
-    with Subroutine(f"{name}_sums") as inner:
-        body = _TileProduct(form, height)
-        with tile.arithmetic.declared():
-            body.emit()
-    schedule = s_tir.Schedule(inner.func)
-    for block in body.blocks:
-        schedule.unroll(schedule.get_loops(schedule.get_sblock(block))[-1])
-    inner.func = schedule.mod["main"]
-    # Two routines, or TVM would allocate the sums outside the scope, and so in memory.
-    with Subroutine(name) as routine:
-        args = _arguments(tile.arithmetic)
-        with routine.out_of_line():
-            call(inner, *(buffer.data for buffer in args[:5]), *args[5:])
-    return routine
-
-
-class _TileProduct:
-    """The micro-kernel for one height. Its loops over rows are unrolled, so that the sums are registers."""
-
-    def __init__(self, form: _Form, height: int) -> None:
-        tile, self.prefetches, self.has_table = form.tile, form.prefetches, form.has_table
-        self.tile, self.height, self.math, self.lanes = tile, height, tile.arithmetic, tile.arithmetic.lanes
-        self.a, self.rows, self.b, self.c, self.ahead, *integers = _arguments(self.math)
-        integers = [
-            given if known is None else known for known, given in zip(form.constants, integers, strict=True)
-        ]
-        self.a_step, self.a_segment, self.b_step, self.c_step = integers[:4]
-        self.segments, self.depth, self.accumulate, self.ahead_step, self.row_step = integers[4:]
-        self.vectors = tile.vectors * tile.panels
-        self.blocks: list[str] = []
-
-    def emit(self) -> None:
-        # One buffer for each column of vectors: TVM puts 1 KiB or more on the heap, out of registers' reach.
-        dtype = f"{self.math.sum}x{self.lanes}"
-        self.sums = [named("sums", T.alloc_buffer([self.height], dtype)) for _ in range(self.vectors)]
-        if isinstance(self.math, Blockwise):
-            return self._emit_blockwise(self.math)
-        zero = splat(tirx.const(0, self.math.sum), self.lanes)
-        for resume in either(self.accumulate != 0):
-            for i, j in self._each("resume" if resume else "clear"):
-                store(self.sums[j], i, self.c[self._place(i, j)] if resume else zero)
-        with serial(self.segments) as s, serial(self.depth) as k:
-            self._step(s * self.a_segment + k * self.a_step, s * self.depth + k)
-        for i, j in self._each("store"):
-            store(self.c, self._place(i, j), self.sums[j][i])
-
-    def _emit_blockwise(self, math: Blockwise) -> None:
-        """Each segment is one block, whose sums are scaled and added to `c`."""
-        with when(as_expr(self.accumulate) == 0):
-            for i, j in self._each("clear"):
-                store(self.c, self._place(i, j), splat(tirx.const(0, math.result), self.lanes))
-        with serial(self.segments) as s:
-            a_start, b_start = s * self.a_segment, s * (math.right_header + self.depth)
-
-            def left_header(i: Dim) -> list[Expr]:
-                return [self._left(i, a_start + word) for word in range(math.left_header)]
-
-            for i, j in self._each("begin"):
-                store(self.sums[j], i, math.initial(left_header(i)))
-            for word in range(math.right_header):
-                self._prefetch(b_start + word)
-            with serial(self.depth) as k:
-                self._step(a_start + math.left_header + k * math.parts, b_start + math.right_header + k)
-            for i, j in self._each("scale"):
-                right_header = [self._right(b_start + word, j) for word in range(math.right_header)]
-                place = self._place(i, j)
-                store(
-                    self.c,
-                    place,
-                    math.add_block(self.c[place], self.sums[j][i], left_header(i), right_header),
-                )
-
-    def _step(self, a_word: Dim, b_row: Dim) -> None:
-        self._prefetch(b_row)
-        for part in range(self.math.parts):
-            for i, j in self._each(f"update{part}"):
-                right = self.math.unpack(self._right(b_row, j), part)
-                store(self.sums[j], i, self.math.dot(self.sums[j][i], self._left(i, a_word + part), right))
-
-    def _prefetch(self, b_row: Dim) -> None:
-        if not self.prefetches:
-            return
-        if self.height <= _MEMORY_BOUND_ROWS:
-            for column in range(0, self.tile.width, CACHE_LINE // 4):
-                prefetch(address(self.b, b_row * self.b_step + column + _WORDS_AHEAD))
-            return
-        for line in range(self.tile.prefetches):
-            prefetch(address(self.ahead, b_row * self.ahead_step + line * CACHE_LINE))
-
-    def _each(self, block: str) -> Iterator[tuple[Dim, int]]:
-        self.blocks.append(block)
-        with serial(self.height) as i, T.sblock(block):
-            for j in range(self.vectors):
-                yield i, j
-
-    def _left(self, i: Dim, word: Dim) -> Expr:
-        return splat(self.a[(self.rows[i] if self.has_table else i * self.row_step) + word], self.lanes)
-
-    def _right(self, row: Dim, j: int) -> Expr:
-        panel, j = divmod(j, self.tile.vectors)
-        start = self.rows[1 + panel] if self.tile.panels > 1 else 0
-        return load(self.b, start + row * self.b_step + j * self.lanes, self.lanes)
-
-    def _place(self, i: Dim, j: int) -> Expr:
-        return span(i * self.c_step + j * self.lanes, self.lanes)
+        return self._low + tirx.Cast("int64", tile < self._taller)

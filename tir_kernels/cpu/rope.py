@@ -2,32 +2,30 @@
 
 import tvm
 
-from relaxkit.tir_kernels.cpu.loops import elements, tasks
+from relaxkit.tir_kernels.cpu.loops import in_vectors, kernel, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.dims import product
-from relaxkit.tir_kernels.script import Kernel, define, store
+from relaxkit.tir_kernels.cpu.tail import Tail
+from relaxkit.tir_kernels.dims import is_static, product
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import reshaped
 from relaxkit.tir_kernels.specs import Rotation
 
 
 def rope(machine: Machine, spec: Rotation) -> tvm.IRModule:
     """main(*operands of both halves, out)."""
     rows, width = product(spec.shape[:-1]), spec.shape[-1]
-    half = width // 2
-    with Kernel() as kernel:
-        operands = [kernel.operands(formula.operands) for formula in spec.halves]
-        out = kernel.output("out", spec.shape)
-        for row in tasks(rows, rows * width):
-            starts = [
-                [define("start", view.offset(row, 0)) for view in formula.operands] for formula in spec.halves
-            ]
-            # TVM loads alternate elements one by one; left to LLVM, they become shuffles.
-            for j in elements(
-                half, half + 1 if spec.interleaved and isinstance(half, int) else machine.lanes
-            ):
-                for side, formula in enumerate(spec.halves):
-                    places = zip(operands[side], formula.operands, starts[side], strict=True)
-                    value = formula(
-                        [], [buffer[start + j * view.stride(-1)] for buffer, view, start in places]
-                    )
-                    store(out, row * width + (2 * j + side if spec.interleaved else side * half + j), value)
-    return kernel.module
+    half, (first, second) = width // 2, map(Tail, spec.halves)
+    strides = (width, 1, 2) if spec.interleaved else (width, half, 1)
+    # TVM loads alternate elements one by one; left to LLVM, they become shuffles.
+    hints = None if spec.interleaved and is_static(half) else in_vectors(machine.lanes)
+
+    @T.prim_func(s_tir=True)
+    def main(result: T.Buffer(spec.shape)) -> None:
+        out = reshaped(result, (rows, 2, half), strides=strides)
+        for row in T.parallel(rows, annotations=threaded(rows * width)):
+            first_starts, second_starts = T.meta_var((first.starts(row, 0), second.starts(row, 0)))
+            for j in T.serial(half, annotations=hints):
+                out[row, 0, j] = first.of([], first.along_row(first_starts, j))
+                out[row, 1, j] = second.of([], second.along_row(second_starts, j))
+
+    return kernel(main, first, second)

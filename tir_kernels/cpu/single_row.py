@@ -6,13 +6,15 @@ panels that lie far apart, and the next task goes on where each of them ends. Pr
 
 import dataclasses
 
-from relaxkit.tir_kernels.cpu.blockwise import Blockwise
-from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, announce_weights, tasks
-from relaxkit.tir_kernels.cpu.micro import Tile
-from relaxkit.tir_kernels.cpu.product import Depth, panel_sums
-from relaxkit.tir_kernels.cpu.writer import Writer
-from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least
-from relaxkit.tir_kernels.script import Buffer, address, scratch, serial, store, when
+from relaxkit.tir_kernels.cpu.blocking import Depth, Product
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, announce_weights, threaded
+from relaxkit.tir_kernels.cpu.micro import multiply_tile
+from relaxkit.tir_kernels.cpu.product import write_row
+from relaxkit.tir_kernels.cpu.tail import Tail
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static
+from relaxkit.tir_kernels.formats.blockwise import Blockwise
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import ANY, Buffer, once, reshaped, scratch
 
 # Fewer weights stay in the cache, and are not worth the code.
 _FEWEST_WORDS = 1 << 16
@@ -22,43 +24,30 @@ def suits_single_row(columns: Dim, depth: Depth) -> bool:
     return is_static(columns, depth.total) and columns * depth.total >= _FEWEST_WORDS
 
 
-def multiply_single_row(
-    tile: Tile,
-    columns: int,
-    depth: Depth,
-    left: Buffer,
-    start: Dim,
-    right: Buffer,
-    writer: Writer,
-    products: int,
-) -> None:
-    """Emit the product of the row at word `start` of `left`. The rest is as for `product.multiply`."""
-    math, part = tile.arithmetic, tile.width // products
-    panels = ceil_div(columns, part)
+@T.inline
+def multiply_single_row(problem: Product, left: Buffer, weights: Buffer, tail: Tail, out: Buffer) -> None:
+    """As `product.multiply`."""
+    tile, depth = T.meta_var((problem.tile, problem.depth))
+    panels = once(ceil_div(problem.columns, problem.panel_columns))
     # Wide panels keep enough lines on their way with two, and then divide better among the threads.
-    streams = 4 if 4 * tile.width <= CACHE_LINE else 2
-    each = ceil_div(panels, streams)
-    announce_weights(address(right), each * streams * depth.total * tile.width, streams)
-    for task in tasks(each, columns * depth.total):
-        offsets, sums = (
-            scratch("offsets", 1 + streams, "int64"),
-            scratch("sums", streams * tile.width, math.result),
-        )
-        store(offsets, 0, start)
-        with serial(streams) as stream:
-            store(offsets, 1 + stream, least(stream * each + task, panels - 1) * (depth.total * tile.width))
-        dataclasses.replace(tile, panels=streams).multiply(
+    streams = once(4 if 4 * tile.width <= CACHE_LINE else 2)
+    each = once(ceil_div(panels, streams))
+    words = reshaped(left, (ANY, tile.format.elements_per_word))
+    announce_weights(weights, each * streams * depth.total * tile.width * tile.word_bytes, streams)
+    for task in T.parallel(each, annotations=threaded(problem.columns * depth.total)):
+        sums = scratch((streams, 1, tile.width), tile.format.result)
+        multiply_tile(
+            dataclasses.replace(tile, panels=streams),
             1,
-            address(left),
-            offsets,
-            address(right),
-            address(sums),
-            depth.run if isinstance(math, Blockwise) else depth.total,
+            words[problem.starts.start, 0],
+            weights[task, 0, 0],
+            sums[0, 0, 0],
+            depth.run if isinstance(tile.format, Blockwise) else depth.total,
             segments=depth.segments,
             a_segment=depth.segment_stride,
+            panel_step=each * depth.total,
+            last_panel=(panels - 1 - task) * depth.total,
         )
-        with serial(streams) as stream, when(stream * each + task < panels):
-            for j, results in panel_sums(
-                tile, products, columns, stream * each + task, sums, stream * tile.width
-            ):
-                writer.write(0, j, results)
+        for stream in T.serial(streams):
+            if stream * each + task < panels:
+                write_row(problem, sums, stream, 0, stream * each + task, tail, out, 0, 0)

@@ -1,27 +1,15 @@
 """Transposing a float32 matrix through vector registers."""
 
 import functools
+from collections.abc import Callable
 
 import tvm
-from tvm import tirx
-from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.loops import load, tasks
+from relaxkit.tir_kernels.cpu.loops import coordinates, kernel, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, choose, least, product, unravel
-from relaxkit.tir_kernels.script import (
-    Buffer,
-    Kernel,
-    Subroutine,
-    Variable,
-    address,
-    call,
-    define,
-    pointer_argument,
-    serial,
-    span,
-    store,
-)
+from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, choose, least, product
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import Expr, once, reshaped, span, subroutine
 
 # The side of one task's square: it and its transpose fill L1.
 _BLOCK = 64
@@ -30,60 +18,60 @@ _BLOCK = 64
 def transpose(machine: Machine, shape: Shape, kept: int, middle: int) -> tvm.IRModule:
     """main(x, out): the axes from `middle` on move ahead of those from `kept` to `middle`."""
     matrices, rows, columns = product(shape[:kept]), product(shape[kept:middle]), product(shape[middle:])
-    extents = [matrices, ceil_div(columns, _BLOCK), ceil_div(rows, _BLOCK)]
-    with Kernel() as kernel:
-        x, out = (
-            kernel.input("x", shape),
-            kernel.output("out", shape[:kept] + shape[middle:] + shape[kept:middle]),
-        )
-        for task in tasks(product(extents), product(shape)):
-            matrix, across, down = (define("at", i) for i in unravel(task, extents))
-            start, row, column = matrix * rows * columns, down * _BLOCK, across * _BLOCK
-            source, target = (
-                (x, start + row * columns + column, columns),
-                (out, start + column * rows + row, rows),
-            )
-            copy_transposed(
-                machine, *source, *target, least(_BLOCK, rows - row), least(_BLOCK, columns - column)
-            )
-    return kernel.module
+    grid = [matrices, ceil_div(columns, _BLOCK), ceil_div(rows, _BLOCK)]
+
+    @T.prim_func(s_tir=True)
+    def main(
+        source: T.Buffer(shape), result: T.Buffer(shape[:kept] + shape[middle:] + shape[kept:middle])
+    ) -> None:
+        x, out = reshaped(source, (matrices, rows, columns)), reshaped(result, (matrices, columns, rows))
+        for task in T.parallel(product(grid), annotations=threaded(product(shape))):
+            m, across, down = once(coordinates(task, grid))
+            i, j = T.meta_var((down * _BLOCK, across * _BLOCK))
+            height, width = T.meta_var((least(_BLOCK, rows - i), least(_BLOCK, columns - j)))
+            copy_transposed(machine, x[m, i, j], columns, out[m, j, i], rows, height, width)
+
+    return kernel(main)
 
 
 def copy_transposed(
-    machine: Machine,
-    source: Buffer,
-    source_start: Dim,
-    source_step: Dim,
-    target: Buffer,
-    target_start: Dim,
-    target_step: Dim,
-    rows: Dim,
-    columns: Dim,
-) -> None:
-    """Emit target[j, i] = source[i, j] for a source of `rows` × `columns`; the steps are row strides."""
-    pointers = address(source, source_start), address(target, target_start)
-    call(_transpose(machine.lanes), *pointers, source_step, target_step, rows, columns)
+    machine: Machine, source: Expr, source_step: Dim, target: Expr, target_step: Dim, rows: Dim, columns: Dim
+) -> Expr:
+    """The call for a source of `rows` × `columns`. Each side is given by its first element and row stride."""
+    pointers = T.address_of(source), T.address_of(target)
+    return _routine(machine.lanes)(*pointers, source_step, target_step, rows, columns)
 
 
 @functools.cache
-def _transpose(lanes: int) -> Subroutine:
-    with Subroutine(f"transpose_{lanes}") as routine:
-        source, target = pointer_argument("source"), pointer_argument("target")
-        source_step, target_step, rows, columns = (
-            T.arg(name, T.int64()) for name in ("source_step", "target_step", "rows", "columns")
-        )
-        with serial(rows // lanes) as i, serial(columns // lanes) as j:
-            vectors = [load(source, (i * lanes + r) * source_step + j * lanes, lanes) for r in range(lanes)]
+def _routine(lanes: int) -> Callable[..., Expr]:
+    half, rounds = lanes // 2, lanes.bit_length() - 1
+    low, high = ([at + n // 2 + n % 2 * lanes for n in range(lanes)] for at in (0, half))
+
+    @T.prim_func(s_tir=True)
+    def routine(
+        source: T.handle("float32"),
+        target: T.handle("float32"),
+        source_step: T.int64,
+        target_step: T.int64,
+        rows: T.int64,
+        columns: T.int64,
+    ) -> None:
+        x = T.decl_buffer((rows, columns), data=source, strides=(source_step, 1))
+        out = T.decl_buffer((columns, rows), data=target, strides=(target_step, 1))
+        for i, j in T.grid(rows // lanes, columns // lanes):
+            square = registers((rounds + 1, lanes), f"float32x{lanes}")
+            for r in T.unroll(lanes):
+                square[0, r] = x[i * lanes + r, span(j * lanes, lanes)]
             # Interleaving the upper half of the rows with the lower, log2(lanes) times, transposes them.
-            half = lanes // 2
-            for _ in range(half.bit_length()):
-                pairs = [[vectors[r], vectors[r + half]] for r in range(half)]
-                orders = [[at + n // 2 + n % 2 * lanes for n in range(lanes)] for at in (0, half)]
-                vectors = [Variable("row", tirx.Shuffle(p, order)).get() for p in pairs for order in orders]
-            for r, vector in enumerate(vectors):
-                store(target, span((j * lanes + r) * target_step + i * lanes, lanes), vector)
-        with serial(rows) as i:
+            for n in T.unroll(rounds):
+                for r in T.unroll(half):
+                    square[n + 1, 2 * r] = T.Shuffle([square[n, r], square[n, r + half]], low)
+                    square[n + 1, 2 * r + 1] = T.Shuffle([square[n, r], square[n, r + half]], high)
+            for r in T.unroll(lanes):
+                out[j * lanes + r, span(i * lanes, lanes)] = square[rounds, r]
+        for i in T.serial(rows):
             done = choose(i < rows // lanes * lanes, columns // lanes * lanes, 0)
-            with serial(columns - done) as j:
-                store(target, (done + j) * target_step + i, source[i * source_step + done + j])
-    return routine
+            for j in T.serial(columns - done):
+                out[done + j, i] = x[i, done + j]
+
+    return subroutine(f"transpose_{lanes}", routine)

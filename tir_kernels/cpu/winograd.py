@@ -9,43 +9,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tvm
-from tvm import tirx
-from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.loops import (
-    CACHE_LINE,
-    coordinates,
-    elements,
-    load,
-    reaches,
-    splat,
-    tasks,
-    unseen,
-)
-from relaxkit.tir_kernels.cpu.micro import RowSplit, Tile
-from relaxkit.tir_kernels.cpu.product import Depth, multiply
-from relaxkit.tir_kernels.cpu.writer import Writer
+from relaxkit.tir_kernels.cpu.blocking import Depth, Product
+from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, coordinates, kernel, reaches, splat, threaded, unseen
+from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
+from relaxkit.tir_kernels.cpu.product import multiply
+from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.dims import Dim, ceil_div, choose, is_static, least, product
-from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import (
-    Buffer,
-    Expr,
-    Kernel,
-    Subroutine,
-    Variable,
-    address,
-    call,
-    define,
-    either,
-    pointer_argument,
-    scratch,
-    serial,
-    span,
-    store,
-    when,
-)
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.format import Format, Tile
+from relaxkit.tir_kernels.formula import Epilogue
+from relaxkit.tir_kernels.parser import T, registers
+from relaxkit.tir_kernels.script import Buffer, Expr, once, reshaped, scratch, span, subroutine
 from relaxkit.tir_kernels.specs import Window
+from relaxkit.tir_kernels.view import View
 
 # Where the polynomials are evaluated, besides infinity. These round less than the usual 0, ±1, ±2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
@@ -55,22 +33,22 @@ _TRANSFORM_COST, _WEIGHT_COST = 28, 10
 _FEWEST_BANDS = 12
 
 
-def fastest_form(math: Arithmetic, window: Window) -> tuple[Arithmetic, int] | None:
+def fastest_form(math: Format, window: Window) -> tuple[Format, int] | None:
     """The arithmetic and patch side that are fastest for one image, or None if the direct form in `math` is.
 
     4×4 patches magnify rounding too much for any arithmetic but float32; 2×2 also suit bfloat16.
     """
-    inputs, outputs, exact = window.channels, window.out_channels, Arithmetic(math.machine)
+    inputs, outputs, exact = window.channels, window.out_channels, Float32(math.machine)
     plain = window.kernel == (3, 3) and window.strides == window.dilation == (1, 1) and window.groups == 1
     if not plain or inputs % math.lanes or outputs % math.lanes:
         return None
     # Networks halve the image as they double the channels; this guesses a symbolic size by that habit.
     size = window.out_size if is_static(*window.out_size) else (max(4096 // inputs, 8),) * 2
 
-    def product_cost(math: Arithmetic, rows: int) -> float:
+    def product_cost(math: Format, rows: int) -> float:
         return inputs * outputs * max(rows, _WEIGHT_COST) / (math.speed if math.is_native else 1)
 
-    def cost(form: tuple[Arithmetic, int] | None) -> float:
+    def cost(form: tuple[Format, int] | None) -> float:
         if form is None:
             return 9 * product_cost(math, product(size))
         patches = ceil_div(size[0], form[1]) * ceil_div(size[1], form[1])
@@ -94,167 +72,176 @@ def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def winograd(
-    math: Arithmetic, window: Window, side: int, epilogue: Epilogue, tile: Tile | None = None
+    math: Format, window: Window, side: int, epilogue: Epilogue, tile: Tile | None = None
 ) -> tvm.IRModule:
     """main(x, packed weights, *operands, out). Symbolic channels need the weights' `tile`."""
-    layer = _Layer(tile or Tile.fitting(math, window.out_channels), window, side)
-    with Kernel() as kernel:
-        image = kernel.input("x", window.in_shape)
-        weights = kernel.input(
-            "weights", (layer.points, layer.panels, layer.words, layer.tile.width), math.word
-        )
-        operands, out = kernel.operands(epilogue.operands), kernel.output("out", window.out_shape)
-        writer = Writer(epilogue, operands, out, window.out_channels, math.lanes)
-        for large in either(unseen(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches))):
-            (layer.by_bands if large else layer.by_stages)(image, weights, writer)
-    return kernel.module
+    layer = _Layer(tile or math.tile(window.out_channels), window, side, Tail(epilogue))
+    panels = layer.panels, layer.words, layer.tile.width
+
+    @T.prim_func(s_tir=True)
+    def main(
+        x: T.Buffer(window.in_shape),
+        weights: T.Buffer((layer.points, *panels), math.word),
+        result: T.Buffer(window.out_shape),
+    ) -> None:
+        out = reshaped(result, (product([window.batch, *window.out_size]), window.out_channels))
+        if unseen(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches)):
+            layer.by_bands(x, weights, out)
+        else:
+            layer.by_stages(x, reshaped(weights, (layer.points * layer.panels, *panels[1:])), out)
+
+    return kernel(main, layer.tail)
 
 
 class _Layer:
-    def __init__(self, tile: Tile, window: Window, side: int) -> None:
-        math = tile.arithmetic
-        self.math, self.window, self.side, self.points = math, window, side, (side + 2) ** 2
-        self.tile, self.words = tile, math.left_words(window.channels)
-        self.panels = ceil_div(window.out_channels, self.tile.width)
-        self.point_words = self.panels * self.words * self.tile.width
+    def __init__(self, tile: Tile, window: Window, side: int, tail: Tail) -> None:
+        self.format, self.tile, self.window, self.side, self.tail = tile.format, tile, window, side, tail
+        self.points, self.words = (side + 2) ** 2, tile.format.left_words(window.channels)
+        self.panels = ceil_div(window.out_channels, tile.width)
         self.grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
         self.patches = product(self.grid)
         # Every band reads all the weights. From beyond L2, wider vectors need more patches to hide that.
-        cached = 4 * self.points * self.point_words <= math.machine.cache_bytes
-        self.band_patches = self.tile.rows * choose(cached, 1, math.lanes // 4)
+        cached = 4 * self.points * self.panels * self.words * tile.width <= self.format.machine.cache_bytes
+        self.band_patches = tile.rows * choose(cached, 1, self.format.lanes // 4)
 
-    def by_stages(self, image: Buffer, weights: Buffer, writer: Writer) -> None:
+    @T.inline
+    def by_stages(self, x: Buffer, weights: Buffer, out: Buffer) -> None:
         """Transform the whole image, then multiply, then transform back: the weights are read once."""
-        math, points, words, patches = self.math, self.points, self.words, self.patches
-        inputs, outputs = self.window.channels, self.window.out_channels
-        spread = math.staging_buffer(patches * points * words)
-        products = scratch("products", patches * points * outputs + 1)
-        for patch in tasks(patches, patches * points * inputs):
-            self._transform_patch(patch, image, spread, patch * points * inputs, inputs)
-        multiply(
-            self.tile,
-            batches=points,
-            rows=patches,
-            columns=outputs,
-            depth=Depth.contiguous(inputs, self.tile),
-            left=spread,
-            row_offset=lambda point, patch: (patch * points + point) * words,
-            right=weights,
-            batch_offset=lambda point: point * self.point_words,
-            writer=Writer(NO_EPILOGUE, [], products, outputs, math.lanes),
-            place=lambda point, patch: (patch * points + point, 0),
+        points, words, patches = T.meta_var((self.points, self.words, self.patches))
+        inputs, outputs = T.meta_var((self.window.channels, self.window.out_channels))
+        spread, products = (
+            self.format.staging_buffer([patches, points], inputs),
+            scratch((patches, points * outputs)),
         )
-        for patch in tasks(patches, patches * points * outputs):
-            self._transform_back(patch, products, patch * points * outputs, outputs, writer)
+        for patch in T.parallel(patches, annotations=threaded(patches * points * inputs)):
+            self._transform_patch(patch, x, spread[patch, 0, 0], inputs)
+        starts = T.meta_var(View.strided([(points, words)], [(patches, points * words)]))
+        depth = T.meta_var(Depth.contiguous(inputs, self.tile))
+        multiply(
+            Product(self.tile, starts, outputs, depth, side_by_side=True), spread, weights, Tail(), products
+        )
+        for patch in T.parallel(patches, annotations=threaded(patches * points * outputs)):
+            self._transform_back(patch, reshaped(products, (points, outputs), patch * points * outputs), out)
 
-    def by_bands(self, image: Buffer, weights: Buffer, writer: Writer) -> None:
+    @T.inline
+    def by_bands(self, x: Buffer, weights: Buffer, out: Buffer) -> None:
         """Take a few patches through all three stages: what lies between them never leaves the cache."""
-        math, tile, points, words = self.math, self.tile, self.points, self.words
-        inputs, columns, rows = self.window.channels, self.panels * tile.width, self.band_patches
+        fmt, tile, points, words = T.meta_var((self.format, self.tile, self.points, self.words))
+        inputs, columns, rows = T.meta_var(
+            (self.window.channels, self.panels * tile.width, self.band_patches)
+        )
         # A spare cache line after each point, or a patch's points would all compete for a few cache sets.
-        left_step, sum_step = (rows * width + CACHE_LINE // 4 for width in (words, columns))
-        bands = RowSplit(self.patches, rows)
-        for band in tasks(bands.count, self.patches * points * inputs):
-            first, count = define("first", bands.start(band)), bands.height(band)
-            spread, products = math.staging_buffer(points * left_step), scratch("products", points * sum_step)
-            with serial(count) as i:
-                self._transform_patch(
-                    first + i, image, spread, i * inputs, left_step * math.elements_per_word
+        left_step = T.meta_var((rows * words + CACHE_LINE // 4) * fmt.elements_per_word)
+        sum_step = T.meta_var(rows * columns + CACHE_LINE // 4)
+        bands = T.meta_var(RowSplit(self.patches, rows))
+        for band in T.parallel(bands.count, annotations=threaded(self.patches * points * inputs)):
+            first, count = once([bands.start(band), bands.height(band)])
+            spread, products = scratch((points, left_step), fmt.element), scratch((points, sum_step))
+            for i in T.serial(count):
+                self._transform_patch(first + i, x, spread[0, i * inputs], left_step)
+            tiles = T.meta_var(RowSplit(count, tile.rows))
+            for point, panel, t in T.grid(points, self.panels, tiles.count):
+                row = once(tiles.start(t))
+                multiply_tile(
+                    tile,
+                    tiles.height(t),
+                    spread[point, row * inputs],
+                    weights[point, panel, 0, 0],
+                    products[point, row * columns + panel * tile.width],
+                    words,
+                    row_step=words,
+                    c_step=columns,
                 )
-            tiles = RowSplit(count, tile.rows)
-            with serial(points) as point, serial(self.panels) as panel, serial(tiles.count) as t:
-                row = define("row", tiles.start(t))
-                left = address(spread, (point * left_step + row * words) * math.elements_per_word)
-                right = address(weights, point * self.point_words + panel * words * tile.width)
-                sums = address(products, point * sum_step + row * columns + panel * tile.width)
-                tile.multiply(tiles.height(t), left, None, right, sums, words, row_step=words, c_step=columns)
-            with serial(count) as i:
-                self._transform_back(first + i, products, i * columns, sum_step, writer)
+            for i in T.serial(count):
+                self._transform_back(
+                    first + i, reshaped(products, (points, columns), i * columns, (sum_step, 1)), out
+                )
 
-    def _transform_patch(self, patch: Dim, image: Buffer, out: Buffer, first: Dim, step: Dim) -> None:
-        """Point p of the patch goes to `first` + p * `step`."""
+    def _transform_patch(self, patch: Dim, image: Buffer, first_point: Expr, step: Dim) -> Expr:
+        """The call that writes a patch's points, `step` elements apart."""
         n, y, x = coordinates(patch, self.grid)
         (height, width), channels = self.window.size, self.window.channels
         top, left = (i * self.side - pad for i, pad in zip((y, x), self.window.before, strict=True))
-        corner = ((n * height + top) * width + left) * channels
-        routine = _patch_transform(self.math, self.side)
-        call(routine, address(image), address(out, first), corner, step, top, left, height, width, channels)
+        sizes = n * height * width * channels, step, top, left, height, width, channels
+        return _patch_transform(self.format, self.side)(image.data, T.address_of(first_point), *sizes)
 
-    def _transform_back(self, patch: Dim, products: Buffer, first: Dim, step: Dim, writer: Writer) -> None:
-        """Point p of the patch lies at `first` + p * `step`."""
-        window, side, lanes = self.window, self.side, self.math.lanes
-        matrix, size, channels = transforms(side)[2], side + 2, window.out_channels
-        height, width = window.out_size
-        n, y, x = coordinates(patch, self.grid)
-        half, line = scratch("half", side * size * lanes), scratch("line", side * lanes)
-        with serial(channels // lanes) as vector:
-            with serial(size) as column:
-                start = first + column * step + vector * lanes
-                _apply(
-                    matrix,
-                    [load(products, start + row * size * step, lanes) for row in range(size)],
-                    lambda row, value: store(half, span((row * size + column) * lanes, lanes), value),
-                )
-            with serial(least(side, height - y * side)) as row:
-                _apply(
-                    matrix,
-                    [load(half, (row * size + column) * lanes, lanes) for column in range(size)],
-                    lambda column, value: store(line, span(column * lanes, lanes), value),
-                )
-                with serial(least(side, width - x * side)) as column:
-                    pixel = (n * height + y * side + row) * width + x * side + column
-                    for j in elements(lanes, lanes):
-                        writer.write(pixel, vector * lanes + j, [line[column * lanes + j]])
+    @T.inline
+    def _transform_back(self, patch: Dim, products: Buffer, out: Buffer) -> None:
+        """`products` is (points, channels)."""
+        side, size, lanes, matrix = T.meta_var(
+            (self.side, self.side + 2, self.format.lanes, transforms(self.side)[2])
+        )
+        height, width = T.meta_var(self.window.out_size)
+        n, y, x = once(coordinates(patch, self.grid))
+        half, line = scratch((side, size, lanes)), scratch((side, lanes))
+        for vector in T.serial(self.window.out_channels // lanes):
+            channels, whole = T.meta_var((span(vector * lanes, lanes), span(0, lanes)))
+            for column in T.serial(size):
+                results = _times(matrix, [products[row * size + column, channels] for row in range(size)])
+                for row in T.unroll(side):
+                    half[row, column, whole] = results[row]
+            for row in T.serial(least(side, height - y * side)):
+                results = _times(matrix, [half[row, column, whole] for column in range(size)])
+                for column in T.unroll(side):
+                    line[column, whole] = results[column]
+                for column in T.serial(least(side, width - x * side)):
+                    pixel = T.meta_var((n * height + y * side + row) * width + x * side + column)
+                    for j in T.vectorized(lanes):
+                        out[pixel, vector * lanes + j] = self.tail(
+                            [line[column, j]], pixel, vector * lanes + j
+                        )
 
 
 @functools.cache
-def _patch_transform(math: Arithmetic, side: int) -> Subroutine:
-    """`corner` is where the patch's first pixel would be; it may lie in the padding."""
-    matrix, size, lanes = transforms(side)[0], side + 2, math.lanes
-    with Subroutine(f"winograd_patch_{math.name}_{side}x{lanes}") as routine:
-        image, out = pointer_argument("image"), pointer_argument("out", math.element)
-        corner, step, top, left, height, width, channels = (
-            T.arg(name, T.int64())
-            for name in ("corner", "step", "top", "left", "height", "width", "channels")
-        )
-        # One buffer for each row: TVM would put the whole on the heap.
-        halves = [scratch("half", size * lanes) for _ in range(size)]
-        with serial(channels // lanes) as vector:
-            with serial(size) as row:
-                pixels = [Variable("pixel", splat(tirx.const(0, "float32"), lanes)) for _ in range(size)]
-                with when(tirx.all(top + row >= 0, top + row < height)):
-                    for column, pixel in enumerate(pixels):
-                        with when(tirx.all(left + column >= 0, left + column < width)):
-                            place = corner + (row * width + column) * channels
-                            pixel.set(load(image, place + vector * lanes, lanes))
-                _apply(
-                    matrix,
-                    [pixel.get() for pixel in pixels],
-                    lambda column, value: store(halves[column], span(row * lanes, lanes), value),
-                )
-            for column, half in enumerate(halves):
-                start = column * step + vector * lanes
-                _apply(
-                    matrix,
-                    [load(half, row * lanes, lanes) for row in range(size)],
-                    lambda row, value, start=start: _stage(math, out, start + row * size * step, value),  # type: ignore[misc]
-                )
-    return routine
+def _patch_transform(fmt: Format, side: int) -> Callable[..., Expr]:
+    """The patch's first pixel is at (`top`, `left`), which may lie in the padding."""
+    matrix, size, lanes = transforms(side)[0], side + 2, fmt.lanes
+
+    @T.prim_func(s_tir=True)
+    def routine(
+        images: T.handle("float32"),
+        points: T.handle(fmt.element),
+        start: T.int64,
+        step: T.int64,
+        top: T.int64,
+        left: T.int64,
+        height: T.int64,
+        width: T.int64,
+        channels: T.int64,
+    ) -> None:
+        image = T.decl_buffer((height, width, channels), data=images, elem_offset=start)
+        out = T.decl_buffer((size * size, channels), fmt.element, data=points, strides=(step, 1))
+        pixels, half = registers((size,), f"float32x{lanes}"), registers((size, size), f"float32x{lanes}")
+        point = registers((lanes,))
+        for vector in T.serial(channels // lanes):
+            for row in T.serial(size):
+                for column in T.unroll(size):
+                    pixels[column] = splat(T.float32(0), lanes)
+                if 0 <= top + row < height:
+                    for column in T.unroll(size):
+                        if 0 <= left + column < width:
+                            pixels[column] = image[top + row, left + column, span(vector * lanes, lanes)]
+                results = _times(matrix, [pixels[column] for column in range(size)])
+                for column in T.unroll(size):
+                    half[column, row] = results[column]
+            for column in T.unroll(size):
+                results = _times(matrix, [half[column, row] for row in range(size)])
+                for row in T.unroll(size):
+                    point[span(0, lanes)] = results[row]
+                    for lane in T.vectorized(lanes):
+                        out[row * size + column, vector * lanes + lane] = fmt.convert(point[lane])
+
+    return subroutine(f"winograd_patch_{side}x{lanes}", routine)
 
 
-def _apply(matrix: np.ndarray, values: Sequence[Expr], write: Callable[[int, Expr], None]) -> None:
-    values = [Variable("value", value).get() for value in values]
+def _times(matrix: np.ndarray, vectors: Sequence[Expr]) -> Buffer:
+    """matrix @ vectors in registers, written out without the matrix's zeros and ones."""
+    results = registers((len(matrix),), str(vectors[0].ty.dtype))
     for index, row in enumerate(matrix):
-        terms = sorted(
-            ((float(c), v) for c, v in zip(row, values, strict=True) if c), key=lambda t: t[0] != 1
-        )
-        total = terms[0][1] * terms[0][0]
-        for coefficient, value in terms[1:]:
-            total = value * coefficient + total
-        write(index, total)
-
-
-def _stage(math: Arithmetic, out: Buffer, start: Dim, value: Expr) -> None:
-    vector = Variable("point", value)
-    for lane in elements(math.lanes, math.lanes):
-        store(out, start + lane, math.convert(vector.lane(lane)))
+        terms = [(float(factor), vector) for factor, vector in zip(row, vectors, strict=True) if factor]
+        (factor, vector), *others = sorted(terms, key=lambda term: term[0] != 1)
+        total = vector * factor
+        for factor, vector in others:
+            total = vector * factor + total
+        T.buffer_store(results, total, [index])
+    return results

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from relaxkit.tir_kernels.cuda.builder import store, when
 from relaxkit.tir_kernels.cuda.threads import is_multiple, lanes, registers, unroll
 from relaxkit.tir_kernels.dims import Dim
 from relaxkit.tir_kernels.formula import Epilogue
-from relaxkit.tir_kernels.script import Buffer, Expr, store, when
+from relaxkit.tir_kernels.script import Buffer, Expr
 from relaxkit.tir_kernels.view import View
 
 # Gives one of a few neighbouring elements, by its position among them.

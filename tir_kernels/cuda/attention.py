@@ -12,6 +12,7 @@ import tvm
 from tvm import tirx
 
 from relaxkit.tir_kernels.cuda.access import Group, gather, is_aligned, write
+from relaxkit.tir_kernels.cuda.builder import Kernel, either, store, when
 from relaxkit.tir_kernels.cuda.threads import (
     ENOUGH_BLOCKS,
     LOWEST,
@@ -35,7 +36,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     wide,
 )
 from relaxkit.tir_kernels.dims import Dim, as_expr, ceil_div, least, product
-from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, either, store, when
+from relaxkit.tir_kernels.script import Buffer, Expr
 from relaxkit.tir_kernels.specs import HIDDEN, Attention
 from relaxkit.tir_kernels.view import View
 

@@ -3,10 +3,11 @@
 import tvm
 
 from relaxkit.tir_kernels.cuda.access import Group, read, write
+from relaxkit.tir_kernels.cuda.builder import Kernel, either, store, when
 from relaxkit.tir_kernels.cuda.threads import QUAD, is_multiple, lanes, launch, split, unroll, wide
 from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, product
 from relaxkit.tir_kernels.formula import OPERATORS, Epilogue
-from relaxkit.tir_kernels.script import Buffer, Kernel, either, store, when
+from relaxkit.tir_kernels.script import Buffer
 from relaxkit.tir_kernels.specs import Rotation
 
 _THREADS = 256

@@ -5,6 +5,7 @@ Shared memory holds both sides depth-major, so that a thread reads four rows or 
 
 from dataclasses import dataclass
 
+from relaxkit.tir_kernels.cuda.builder import store
 from relaxkit.tir_kernels.cuda.operands import Matrices, Operand
 from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
 from relaxkit.tir_kernels.cuda.threads import (
@@ -19,7 +20,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     unroll,
 )
 from relaxkit.tir_kernels.dims import Dim, ceil_div
-from relaxkit.tir_kernels.script import Buffer, Expr, store
+from relaxkit.tir_kernels.script import Buffer, Expr
 
 _THREADS = 256
 # A warp covers 4 by 8 threads' tiles: each quarter of it then reads one run of 128 bytes, or one quad.

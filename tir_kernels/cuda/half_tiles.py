@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tvm.tirx.script import builder as T
 
+from relaxkit.tir_kernels.cuda.builder import named, store
 from relaxkit.tir_kernels.cuda.operands import Operand
 from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
 from relaxkit.tir_kernels.cuda.threads import (
@@ -22,7 +23,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     unroll,
 )
 from relaxkit.tir_kernels.dims import Dim, ceil_div
-from relaxkit.tir_kernels.script import Buffer, Expr, named, store
+from relaxkit.tir_kernels.script import Buffer, Expr
 
 # A tensor core multiplies fragments of this many rows, columns and steps of depth.
 _SIDE = 16

@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 
 from relaxkit.tir_kernels.cuda.access import Writer
+from relaxkit.tir_kernels.cuda.builder import Kernel, either
 from relaxkit.tir_kernels.cuda.float_tiles import FLOAT_TILES, FloatTile
 from relaxkit.tir_kernels.cuda.half_tiles import HALF_TILES, HalfTile
 from relaxkit.tir_kernels.cuda.operands import Matrices, Patches
@@ -13,7 +14,6 @@ from relaxkit.tir_kernels.cuda.product import Problem, multiply_rows
 from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS, first_that_suits
 from relaxkit.tir_kernels.dims import Shape, is_static, product, same
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Kernel, either
 from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 

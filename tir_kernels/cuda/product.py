@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from relaxkit.tir_kernels.cuda.access import Group, Writer
+from relaxkit.tir_kernels.cuda.builder import store, when
 from relaxkit.tir_kernels.cuda.operands import Operand
 from relaxkit.tir_kernels.cuda.threads import (
     QUAD,
@@ -22,7 +23,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     wide,
 )
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, product
-from relaxkit.tir_kernels.script import Expr, store, when
+from relaxkit.tir_kernels.script import Expr
 
 # Blocks go down this many tiles before they move right, so that those in flight share L2.
 _BAND = 8

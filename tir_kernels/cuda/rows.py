@@ -10,6 +10,7 @@ import tvm
 from tvm import tirx
 
 from relaxkit.tir_kernels.cuda.access import Writer
+from relaxkit.tir_kernels.cuda.builder import Kernel, serial, store, when
 from relaxkit.tir_kernels.cuda.threads import (
     LOWEST,
     QUAD,
@@ -29,7 +30,7 @@ from relaxkit.tir_kernels.cuda.threads import (
 )
 from relaxkit.tir_kernels.dims import Dim, Shape, as_expr, ceil_div, is_static, most, product
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Buffer, Expr, Kernel, serial, store, when
+from relaxkit.tir_kernels.script import Buffer, Expr
 from relaxkit.tir_kernels.vector_math import let
 
 _ROWS_PER_BLOCK = 4

@@ -7,10 +7,10 @@ on an empty tensor.
 import tvm
 from tvm import tirx
 
+from relaxkit.tir_kernels.cuda.builder import Kernel, serial, store, when
 from relaxkit.tir_kernels.cuda.threads import WARP, Register, launch, shuffled, split, wide
 from relaxkit.tir_kernels.dims import Shape, ceil_div, product
 from relaxkit.tir_kernels.formula import OPERATORS
-from relaxkit.tir_kernels.script import Kernel, serial, store, when
 
 _LINES_PER_BLOCK = 4
 

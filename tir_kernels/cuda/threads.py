@@ -1,4 +1,4 @@
-"""Launches, barriers, shuffles and on-chip memory, as words for `script.Kernel`.
+"""Launches, barriers, shuffles and on-chip memory, as words for `builder.Kernel`.
 
 Indices within a block are int32, which is what a GPU computes in. Offsets into tensors are int64.
 """
@@ -11,8 +11,9 @@ from tvm import tirx
 from tvm.sym import Analyzer
 from tvm.tirx.script import builder as T
 
+from relaxkit.tir_kernels.cuda.builder import either, named, store, when
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same
-from relaxkit.tir_kernels.script import Buffer, Expr, either, named, store, when
+from relaxkit.tir_kernels.script import Buffer, Expr
 
 Choice = TypeVar("Choice")
 

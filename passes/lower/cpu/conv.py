@@ -10,17 +10,17 @@ from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.lower.common.matches import Convolution
-from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
+from relaxkit.passes.lower.cpu.precision import arithmetic_for, exact_format
 from relaxkit.passes.lower.cpu.sharing import with_numbers_passed, with_open_sizes
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.window import read_window
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
 from relaxkit.tir_kernels.cpu.conv import Plan, conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.specs import Window
 
@@ -43,36 +43,37 @@ def lower_conv(site: Site) -> Expr:
         return site.call(depthwise, machine, *_for_sliding(window, epilogue), args=[x, packed, *operands])
     if weights.op != "constant":
         packed = _packed_at_run_time(site, machine, window, site.value_of(weights))
-        return call_conv(site, Arithmetic(machine), window, epilogue, [x, packed, *operands])
-    exact, math = Arithmetic(machine), arithmetic_for(site, window.channels // window.groups)
+        return call_conv(site, Float32(machine), window, epilogue, [x, packed, *operands])
+    exact, math = Float32(machine), arithmetic_for(site, window.channels // window.groups)
     if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
         # Half a vector wastes less on narrow groups than zero weights do.
         machine = dataclasses.replace(machine, lanes=8)
-        exact = math = Arithmetic(machine)
+        exact = math = Float32(machine)
     math, merged = math if supports(math, window) else exact, merged_groups(machine, window)
     if form := fastest_form(math, window):
         math, side = form
         points = derive(weight_transforms.winograd_points, weights.expr, matrix=transforms(side)[1].tolist())
-        tile = Tile.fitting(math, window.out_channels)
-        packed = derive(weight_transforms.pack_panels, as_words(math, points), width=tile.width)
+        tile = math.tile(window.out_channels)
+        packed = derive(weight_transforms.pack_panels, math.words(points), width=tile.width)
         units = (math.lanes, _column_unit(tile, window)) if math == exact else ()
         opened_window, epilogue = with_open_sizes(window, epilogue, *units)
         return site.call(winograd, math, opened_window, side, epilogue, tile, args=[x, packed, *operands])
+    math = exact_format(machine, weights.array) if math == exact else math
     taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
-    width = Tile.fitting(math, window.out_channels // merged).width
-    packed = derive(weight_transforms.pack_taps, as_words(math, taps), width=width)
+    width = math.tile(window.out_channels // merged).width
+    packed = derive(weight_transforms.pack_taps, math.words(taps), width=width)
     return call_conv(site, math, window, epilogue, [x, packed, *operands])
 
 
 def call_conv(
-    site: Site, math: Arithmetic, window: Window, epilogue: Epilogue, args: list[Any], dtype: str = "float32"
+    site: Site, math: Format, window: Window, epilogue: Epilogue, args: list[Any], dtype: str = "float32"
 ) -> Expr:
     plan, is_pointwise = Plan.fitting(math, window), window.kernel == window.strides == (1, 1)
     unit = _column_unit(plan.tile, window)
     few_products = (window.channels < math.lanes and not is_pointwise) or (
         not unit and is_static(*window.size)
     )
-    if window.groups > 1 or math.word != "float32" or few_products:
+    if window.groups > 1 or math.stages or few_products:
         opened = _for_sliding(window, epilogue)
     else:
         staged_in_vectors = any(window.before + window.after) and window.channels % math.lanes == 0
@@ -87,16 +88,16 @@ def _for_sliding(window: Window, epilogue: Epilogue) -> tuple[Window, Epilogue]:
 
 def _column_unit(tile: Tile, window: Window) -> int | None:
     """What the output channels are a multiple of. Those of one narrow panel stay known, which is faster."""
-    if window.out_channels <= tile.width < tile.arithmetic.machine.widest_tile * tile.arithmetic.lanes:
+    if window.out_channels <= tile.width < tile.format.machine.widest_tile * tile.format.lanes:
         return None
-    return next(unit for unit in (tile.width, tile.arithmetic.lanes, 1) if window.out_channels % unit == 0)
+    return next(unit for unit in (tile.width, tile.format.lanes, 1) if window.out_channels % unit == 0)
 
 
 def _packed_at_run_time(site: Site, machine: Machine, window: Window, weights: Expr) -> Expr:
     """What `conv_matrices` and `pack_taps` do for constants."""
     merged, taps = merged_groups(machine, window), window.kernel[0] * window.kernel[1]
     joined, outputs = window.groups // merged, window.out_channels // merged
-    inputs, width = window.channels // window.groups, Tile.fitting(Arithmetic(machine), outputs).width
+    inputs, width = window.channels // window.groups, Float32(machine).tile(outputs).width
 
     def panels(flat: te.Tensor) -> te.Tensor:
         def element(group: Dim, panel: Dim, row: Dim, lane: Dim) -> Expr:

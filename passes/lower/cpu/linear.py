@@ -5,16 +5,15 @@ from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.core.views import Traced
 from relaxkit.passes.lower.common.matches import Linear
-from relaxkit.passes.lower.cpu.precision import arithmetic_for, as_words
+from relaxkit.passes.lower.cpu.precision import arithmetic_for, integer_format
 from relaxkit.passes.lower.cpu.sharing import with_numbers_passed
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.product import is_constant_matrix
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic
-from relaxkit.tir_kernels.cpu.blockwise import Nibbles
+from relaxkit.passes.patterns.quantized import Scaled
 from relaxkit.tir_kernels.cpu.linear import linear, matmul
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.dims import is_static
+from relaxkit.tir_kernels.formats.format import Format
 
 
 def constant_matrix(weights: Traced) -> Expr:
@@ -33,8 +32,8 @@ def lower_linear(site: Site) -> Expr:
     match: Linear = site.match
     x, (weights, *others), columns, tail = match.x, match.weights, match.columns, match.tail
     if all(map(is_constant_matrix, match.weights)):
-        math = arithmetic_for(site, x.view.shape[-1])
-        return _call_linear(site, math, [as_words(math, constant_matrix(each)) for each in match.weights])
+        math = arithmetic_for(site, x.view.shape[-1], *(each.base.array for each in match.weights))
+        return _call_linear(site, math, list(map(constant_matrix, match.weights)))
     require(not others, "the weights are not constants")
     machine = Machine.of(site.target)
     narrow = is_static(columns) and columns < machine.lanes // 4
@@ -45,16 +44,13 @@ def lower_linear(site: Site) -> Expr:
 
 def lower_linear_4bit(site: Site) -> Expr:
     site.require_dtype("float32")
-    unpack, machine = site.find("function"), Machine.of(site.target)
-    block = 2 * unpack.args[0].shape[-1]
-    require(block % max(machine.lanes, Nibbles.per_step) == 0, f"blocks of {block} are not whole vectors")
-    words = derive(weight_transforms.nibble_blocks, *(arg.expr for arg in unpack.args))
-    return _call_linear(site, Nibbles(machine, block), [words])
+    scaled = Scaled.read(site.graph, site.find("matmul").args[1])
+    assert scaled
+    math, parts = integer_format(Machine.of(site.target), scaled)
+    return _call_linear(site, math, [parts])
 
 
-def _call_linear(site: Site, math: Arithmetic, matrices: list[Expr]) -> Expr:
+def _call_linear(site: Site, math: Format, matrices: list[Expr]) -> Expr:
     x, columns, (epilogue, operands) = site.match.x, site.match.columns, with_numbers_passed(site.match.tail)
-    width = Tile.fitting(math, columns, len(matrices)).width
-    packed = derive(weight_transforms.interleave_panels, *matrices, width=width)
     spec = math, x.view, columns, site.result.shape, epilogue, len(matrices)
-    return site.call(linear, *spec, args=[x.base, packed, *operands])
+    return site.call(linear, *spec, args=[x.base, math.pack(*matrices), *operands])

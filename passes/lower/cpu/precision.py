@@ -1,22 +1,33 @@
-"""The arithmetic that a precision asks for, and weights in its format."""
+"""Which format a product's weights get."""
 
 import warnings
+
+import numpy as np
+from tvm import relax
 
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr
 from relaxkit.passes.lower.site import Site
-from relaxkit.tir_kernels.cpu.arithmetic import Arithmetic, BFloat16
-from relaxkit.tir_kernels.cpu.blockwise import BlockInt8
+from relaxkit.passes.patterns.quantized import FEWEST_PACKED, Scaled
 from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.dims import ceil_div, product
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16, StoredBFloat16
+from relaxkit.tir_kernels.formats.float16 import Float16
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.format import Format
+from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
+from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 
 # Scaling a block costs about as much as 12 of its values; smaller blocks round better.
 _BLOCK = 64
 # Shallower products are not worth converting, and an image's first layer suffers most from rounding.
 _SHALLOWEST = 32
+_NARROW_FLOATS = (StoredBFloat16, Float16)
+_SAMPLE = 61
 
 
-def arithmetic_for(site: Site, depth: int) -> Arithmetic:
+def arithmetic_for(site: Site, depth: int, *weights: np.ndarray) -> Format:
     """For a product over `depth` neighbouring values."""
     machine = Machine.of(site.target)
     if site.precision == "bfloat16":
@@ -24,10 +35,52 @@ def arithmetic_for(site: Site, depth: int) -> Arithmetic:
     if site.precision == "int8" and depth >= _SHALLOWEST:
         block = _BLOCK if -depth % _BLOCK < _BLOCK // 2 else _BLOCK // 2
         return announced(BlockInt8(machine, block))
-    return Arithmetic(machine)
+    return exact_format(machine, *weights)
 
 
-def announced(math: Arithmetic) -> Arithmetic:
+def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
+    """The smallest that changes no value, so it does not matter how the model spelt their widening."""
+    if weights and all(array.size >= FEWEST_PACKED for array in weights):
+        for kind in _NARROW_FLOATS:
+            # The sample settles it for ordinary weights.
+            samples = (array.reshape(-1)[:: array.size // _SAMPLE] for array in weights)
+            if all(map(kind.holds, samples)) and all(map(kind.holds, weights)):
+                return kind(machine)
+    return Float32(machine)
+
+
+def integer_format(machine: Machine, scaled: Scaled) -> tuple[Format, list[Expr]]:
+    """The format with the fewest bits for these weights, and the constants that it packs."""
+    source, view, block = scaled.matrix.base, scaled.matrix.view.swap_last_axes(), scaled.block
+    if source.op == "function":
+        parts, bits = [arg.expr for arg in source.args], 8 * source.args[0].shape[-1] // block
+        return ScaledIntegers(
+            machine, block, bits, bool((source.args[2].array == 1 << bits - 1).all())
+        ), parts
+    values, scales, zeros = source.args
+    low, high = int(values.array.min()), int(values.array.max())
+    bits = next(bits for bits in (2, 4, 8) if high - low < 1 << bits)
+    # The zero point is made the middle of the range, if there is one and the values then fit.
+    lowest = int(zeros.array.flat[0]) - (1 << bits - 1)
+    symmetric = (
+        bool((zeros.array == zeros.array.flat[0]).all()) and lowest <= low and high < lowest + (1 << bits)
+    )
+    lowest = lowest if symmetric else low
+    layout = {"shape": view.shape, "strides": [view.stride(0), view.stride(1)], "start": 0}
+    columns = derive(weight_transforms.strided, values.expr, **layout)
+    packed = derive(weight_transforms.bit_fields, columns, block=block, bits=bits, lowest=lowest)
+
+    def each_block(array: np.ndarray) -> Expr:
+        shape = view.shape[0], ceil_div(view.shape[1], block)
+        return relax.const(
+            np.broadcast_to(array.reshape(-1), product(shape)).reshape(shape).astype(np.float32)
+        )
+
+    parts = [packed, each_block(scales.array), each_block(zeros.array.astype(np.float32) - lowest)]
+    return ScaledIntegers(machine, block, bits, symmetric), parts
+
+
+def announced(math: Format) -> Format:
     if not math.is_native:
         kind = "bfloat16" if isinstance(math, BFloat16) else "int8"
         warnings.warn(
@@ -35,12 +88,3 @@ def announced(math: Arithmetic) -> Arithmetic:
             stacklevel=1,
         )
     return math
-
-
-def as_words(math: Arithmetic, matrix: Expr) -> Expr:
-    """A float32 constant (..., K, N), as the right operand of the arithmetic."""
-    if isinstance(math, BFloat16):
-        return derive(weight_transforms.bfloat16_words, matrix)
-    if isinstance(math, BlockInt8):
-        return derive(weight_transforms.int8_blocks, matrix, block=math.block, offset=math.weight_offset)
-    return matrix

@@ -19,12 +19,11 @@ from relaxkit.passes.lower.cpu.sharing import with_numbers_passed
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.quantized import Centred
 from relaxkit.passes.patterns.window import read_window
-from relaxkit.tir_kernels.cpu.arithmetic import Int8
 from relaxkit.tir_kernels.cpu.linear import linear
 from relaxkit.tir_kernels.cpu.machine import Machine
-from relaxkit.tir_kernels.cpu.micro import Tile
 from relaxkit.tir_kernels.cpu.quantize import dynamic_quantize
 from relaxkit.tir_kernels.dims import product, same
+from relaxkit.tir_kernels.formats.int8 import Int8
 from relaxkit.tir_kernels.formula import Step
 
 
@@ -77,13 +76,12 @@ def lower_quantized(site: Site) -> Expr:
         )
     tail.read(site.after(node))
 
-    width, (epilogue, operands) = Tile.fitting(math, columns).width, with_numbers_passed(tail)
+    width, (epilogue, operands) = math.tile(columns).width, with_numbers_passed(tail)
     if window is None:
-        packed = derive(weight_transforms.pack_panels, derive(weight_transforms.words, matrix), width=width)
         spec = math, whole(image), columns, site.result.shape, epilogue
-        return site.call(linear, *spec, args=[image, packed, *operands])
+        return site.call(linear, *spec, args=[image, math.pack(matrix), *operands])
     taps = derive(weight_transforms.conv_matrices, matrix, groups=1, merged=1)
-    packed = derive(weight_transforms.pack_taps, derive(weight_transforms.words, taps), width=width)
+    packed = derive(weight_transforms.pack_taps, math.words(taps), width=width)
     fill = site.emit(relax.op.reshape(zero.expr, []))
     return call_conv(site, math, window, epilogue, [image, packed, fill, *operands], image.dtype)
 

@@ -1,5 +1,6 @@
 """Quantized operators, spelt so that the integer fusions can find the 8-bit operands and their scales."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -92,10 +93,37 @@ def dequantize(
     if x.dtype in ("int8", "uint8") and not block_size and x.rank:
         parameters = _relax_parameters(x, scale, constant(0, x.dtype) if zero is None else zero, axis)
         return ops.declare(ops.apply(relax.op.dequantize, x, *parameters, "float32"), dtype)
+    is_weight = x.is_constant and x.dtype in ("int8", "uint8") and not ops.is_empty(x.shape)
+    if is_weight and block_size > 0 and not _is_single(scale):
+        return ops.declare(_dequantized_blocks(x, scale, zero, x.axis(axis), block_size), dtype)
     if zero is not None:
         wide = "float32" if x.is_float else "int32"
         x = ops.subtract(ops.cast(x, wide), ops.cast(_spread(zero, x, axis, block_size), wide))
     return ops.declare(ops.multiply(ops.cast(x, "float32"), _spread(scale, x, axis, block_size)), dtype)
+
+
+def _dequantized_blocks(x: Value, scale: Value, zero: Value | None, axis: int, block: int) -> Value:
+    """Each block becomes a channel of one `dequantize`, which the passes can leave packed."""
+    length, blocks = x.shape[axis], -(-x.shape[axis] // block)
+    block, shape = min(block, length), ops.replaced(x.shape, axis, blocks)
+    zero = constant(0, x.dtype) if zero is None else zero
+    parameters = (
+        ops.view(part, ())
+        if _is_single(part)
+        else ops.view(
+            ops.move_axis(ops.conform(part, shape, "the scale and zero point"), axis, -1), [math.prod(shape)]
+        )
+        for part in (scale, zero)
+    )
+    lines = ops.move_axis(x, axis, -1)
+    if rest := -length % block:
+        lines = constant(
+            np.pad(np.moveaxis(x.constant("the weights"), axis, -1), [(0, 0)] * (x.rank - 1) + [(0, rest)])
+        )
+    rows = ops.view(lines, [math.prod(shape), block])
+    scale, zero, _ = _relax_parameters(rows, next(parameters), next(parameters), 0)
+    widened = ops.view(ops.apply(relax.op.dequantize, rows, scale, zero, 0, "float32"), lines.shape)
+    return ops.move_axis(ops.window(widened, x.rank - 1, 0, length), -1, axis)
 
 
 def _as_one_operator(fusion: str, inputs: list[Value], body: Any, **attributes: Any) -> list[Value]:
@@ -234,7 +262,7 @@ def matmul_n_bits(
         ops.reshape(scales, [N, blocks]),
     )
     if zeros is None:
-        zeros = ops.full([N, blocks], 2 ** (bits - 1), "float32")
+        zeros = constant(np.full([N, blocks], 2 ** (bits - 1), np.float32))
     elif zeros.is_float:
         zeros = ops.reshape(zeros, [N, blocks])
     else:
@@ -246,9 +274,6 @@ def matmul_n_bits(
         )
         return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
 
-    inputs = [packed, scales, zeros]
-    (weight,) = (
-        _as_one_operator("unpack_4bit", inputs, body, block_size=block_size) if bits == 4 else body(*inputs)
-    )
+    (weight,) = _as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, block_size=block_size)
     y = ops.matmul(x, ops.transpose(weight, [1, 0]))
     return y if bias is None else ops.add(y, bias)

@@ -1,0 +1,146 @@
+"""Weights stay at the size in which they were stored, however the model spells their widening."""
+
+import ml_dtypes
+import numpy as np
+import onnx.reference
+import pytest
+import tvm
+
+import relaxkit
+from relaxkit.tir_kernels.dims import find_all
+from tests.support import ALL_TARGETS, HOST, build, check_onnx, close, onnx_model, rand
+
+K, N = 200, 160
+ROWS = [[rand(rows, K)] for rows in (0, 1, 5, 41)]
+LINEAR = f"(float[M,{K}] x) => (float[M,{N}] y)"
+
+
+def bits_per_weight(model, count=K * N, target=HOST, **options):
+    lowered = relaxkit.get_pipeline(target, **options)(relaxkit.from_onnx(model))
+    constants = find_all(lowered["main"], tvm.ir.GenericConst)
+    sizes = {c.value.numpy().tobytes() for c in constants if isinstance(c.value, tvm.runtime.Tensor)}
+    return 8 * sum(map(len, sizes)) / count
+
+
+def integers(dtype, *shape, seed=0):
+    limits = ml_dtypes.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max + 1, shape).astype(dtype)
+
+
+def check(model, *feeds, **options):
+    """Against ONNX's own evaluator: ONNX Runtime rounds the activations of some of these."""
+    built, reference = build(relaxkit.from_onnx(model), **options), onnx.reference.ReferenceEvaluator(model)
+    for (x,) in feeds:
+        close(built.run(x)[0], reference.run(None, {"x": x})[0])
+    return built
+
+
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("product", ["MatMul(x, v)", "Gemm<transB=1>(x, v)"])
+def test_16_bit_floats(product, dtype):
+    w = rand(K, N).astype(dtype)
+    text = f"{LINEAR} {{ v = Cast<to=1>(w)  y = {product} }}"
+    model = onnx_model(text, w=w.T if "transB" in product else w)
+    assert check(model, *ROWS).kernels == ["linear"] and bits_per_weight(model) == 16
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("dtype", ["float16", ml_dtypes.bfloat16])
+def test_every_16_bit_value_is_widened_exactly(dtype, target):
+    table = np.arange(1 << 16, dtype="uint16").view(dtype).reshape(1024, 64).copy()
+    table[np.isnan(table.astype("float32"))] = 0
+    text = "(int64[n] x) => (float[n,64] y) { v = Cast<to=1>(w)  y = Gather(v, x) }"
+    built = build(relaxkit.from_onnx(onnx_model(text, w=table)), target)
+    assert built.run(np.arange(1024))[0].tobytes() == table.astype("float32").tobytes()
+    assert built.kernels == ["packed_lookup"]
+
+
+def test_one_value_that_needs_float32_keeps_them_all():
+    w = rand(K, N).astype("float16").astype("float32")
+    w[77, 3] += 1e-4
+    assert bits_per_weight(onnx_model(f"{LINEAR} {{ y = MatMul(x, w) }}", w=w)) == 32
+
+
+def test_fused_projections_and_convolutions_in_float16():
+    text = f"""{LINEAR} {{ g = Cast<to=1>(a)  u = Cast<to=1>(b)
+        p = MatMul(x, g)  q = MatMul(x, u)  s = Sigmoid(p)  y = Mul(s, q) }}"""
+    model = onnx_model(text, a=rand(K, N).astype("float16"), b=rand(K, N, seed=1).astype("float16"))
+    assert check(model, *ROWS).fused[0].startswith("fused_gated") and bits_per_weight(model, 2 * K * N) == 16
+    text = """(float[1,40,h,w] x) => (float[1,64,?,?] y) {
+        v = Cast<to=1>(k)  y = Conv<strides=[2,2], pads=[1,1,1,1]>(x, v) }"""
+    model = onnx_model(text, k=rand(64, 40, 3, 3).astype("float16"))
+    check_onnx(model, [rand(1, 40, 9, 7)])
+    assert bits_per_weight(model, 64 * 40 * 9) < 16.1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes", "parameters", "zeros", "transposed", "most_bits"),
+    [
+        (ml_dtypes.int4, "axis=0, block_size=32", (7, N), False, False, 5.7),
+        (ml_dtypes.uint4, "axis=1, block_size=16", (N, 13), True, True, 8.4),
+        (ml_dtypes.int4, "axis=1", (N,), False, False, 4.4),
+        ("int8", "axis=0", (N,), False, True, 8.5),
+        ("uint8", "axis=1", (N,), True, False, 8.7),
+        ("uint8", "axis=0", (), True, False, 8.7),
+        ("int8", "axis=0, block_size=128", (2, N), True, False, 10.9),
+    ],
+)
+def test_dequantize_linear(dtype, attributes, parameters, zeros, transposed, most_bits):
+    text = f"""{LINEAR} {{ v = DequantizeLinear<{attributes}>(w, s{", z" * zeros})
+        p = Gemm<transB={int(transposed)}>(x, v)  y = Relu(p) }}"""
+    constants = {"w": integers(dtype, *((N, K) if transposed else (K, N))), "s": rand(*parameters)}
+    model = onnx_model(text, 21, **constants, z=integers(dtype, *parameters, seed=1))
+    assert check(model, *ROWS).fused == ["fused_linear_4bit_relu"]
+    assert bits_per_weight(model) <= most_bits
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters", "steps"),
+    [
+        ((K, N), (N,), "v = Mul(c, s)"),
+        ((N, K), (N, 1), "d = Sub(c, z)  t = Mul(s, d)  v = Transpose(t)"),
+    ],
+)
+def test_a_cast_and_a_scale(shape, parameters, steps):
+    text = f"{LINEAR} {{ c = Cast<to=1>(w)  {steps}  y = MatMul(x, v) }}"
+    zeros = integers("int8", *parameters).astype("float32")
+    model = onnx_model(text, w=integers("int8", *shape), s=rand(*parameters), z=zeros)
+    check(model, *ROWS)
+    assert bits_per_weight(model) < 8.7
+
+
+@pytest.mark.parametrize(
+    ("steps", "scales"),
+    [
+        ("v = DequantizeLinear<axis=0>(w, s)", (K,)),  # Scales along the sum.
+        ("v = DequantizeLinear<axis=1, block_size=32>(w, s)", (K, 5)),  # Blocks across the columns.
+        ("v = DequantizeLinear<axis=0, block_size=20>(w, s)", (10, N)),  # Not whole vectors.
+        ("c = Cast<to=1>(w)  d = Sub(c, s)  v = Mul(d, s)", (N,)),  # A zero point that is no integer.
+    ],
+)
+def test_other_layouts_are_widened_at_compile_time(steps, scales):
+    text = f"{LINEAR} {{ {steps}  y = MatMul(x, v) }}"
+    model = onnx_model(text, 21, w=integers("int8", K, N), s=rand(*scales))
+    assert check(model, ROWS[2]).fused == ["fused_linear"] and bits_per_weight(model) == 32
+
+
+@pytest.mark.parametrize(("bits", "most_bits"), [(2, 3.4), (4, 5.7), (8, 10.1)])
+def test_matmul_n_bits(bits, most_bits):
+    text = f"{LINEAR} {{ y = com.microsoft.MatMulNBits<K={K}, N={N}, bits={bits}, block_size=32>(x, w, s) }}"
+    model = onnx_model(text, w=integers("uint8", N, 7, 4 * bits), s=rand(N, 7))
+    check_onnx(model, *ROWS[1:])
+    assert bits_per_weight(model) <= most_bits
+
+
+def test_a_tied_table_of_4_bits_is_held_once():
+    text = f"""(int64[M] x) => (float[M,{N}] y) {{ v = DequantizeLinear<axis=1, block_size=32>(w, s)
+        e = Gather(v, x)  y = Gemm<transB=1>(e, v) }}"""
+    model = onnx_model(text, 21, w=integers(ml_dtypes.int4, N, K), s=rand(N, 7))
+    assert check(model, [np.array([0, 159, -2, 17])]).kernels == ["packed_lookup", "linear"]
+    assert bits_per_weight(model) < 5.7
+
+
+def test_another_precision_takes_over():
+    text = f"{LINEAR} {{ v = DequantizeLinear<axis=1>(w, s)  y = MatMul(x, v) }}"
+    model = onnx_model(text, w=integers("int8", K, N), s=rand(N))
+    assert bits_per_weight(model, precision="bfloat16") == 16

@@ -1,0 +1,113 @@
+"""The kernels are TVMScript: what they print, TVM's own parser reads back."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm.script import tirx as stock
+
+from relaxkit.tir_kernels import parser
+from relaxkit.tir_kernels.cpu import (
+    attention,
+    conv,
+    depthwise,
+    embedding,
+    linear,
+    quantize,
+    rope,
+    rows,
+    winograd,
+)
+from relaxkit.tir_kernels.cpu.kv_cache import append
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.cpu.transpose import transpose
+from relaxkit.tir_kernels.dims import as_dim
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
+from relaxkit.tir_kernels.formats.float16 import Float16
+from relaxkit.tir_kernels.formats.float32 import Float32
+from relaxkit.tir_kernels.formats.int8 import Int8
+from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
+from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue, Step
+from relaxkit.tir_kernels.specs import Attention, Rotation, Window
+from relaxkit.tir_kernels.view import View
+from tests.support import HOST, close, rand
+
+AVX512 = tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "znver4"})
+CPU, M = Machine.of(AVX512), as_dim("m")
+X, HEADS = View.of((M, 256)), View.of((2, M, 32))
+GELU = NO_EPILOGUE.then("add", View.of((300,)).broadcast_to((M, 300))).then("gelu")
+MASKED = Attention(
+    *[HEADS] * 4, NO_EPILOGUE.then("add", View.of((M, M)).broadcast_to((2, M, M))), True, False
+)
+HALF = Epilogue((Step("operand", value=0),), (View.of((M, 128)),))
+
+
+def window(groups=1):
+    shape = (1, M, 9, 32)
+    return Window(1, (M, 9), 32, (M, 9), 32, (3, 3), *[(1, 1)] * 4, groups, shape, shape)
+
+
+KERNELS = {
+    "linear": lambda: linear.linear(Float32(CPU), X, 300, (M, 300), GELU),
+    "float16": lambda: linear.linear(Float16(CPU), X, 30, (M, 30)),
+    "bfloat16": lambda: linear.linear(BFloat16(CPU), X, 30, (M, 30)),
+    "int8": lambda: linear.linear(Int8(CPU), View.of((M, 9), "uint8"), 30, (M, 30)),
+    "int8 blocks": lambda: linear.linear(BlockInt8(CPU, 64), X, 30, (M, 30)),
+    "4 bits": lambda: linear.linear(ScaledIntegers(CPU, 32), X, 30, (M, 30)),
+    "matmul": lambda: linear.matmul(CPU, HEADS, HEADS.swap_last_axes(), (2, M, M)),
+    "norm": lambda: rows.norm(CPU, (M, 300), 1, 1e-5, True, 2, True, (M, 300), GELU),
+    "softmax": lambda: rows.softmax(CPU, (M, 300)),
+    "rope": lambda: rope.rope(CPU, Rotation((M, 256), (HALF, HALF), False)),
+    "attention": lambda: attention.attention(CPU, MASKED, bfloat16=True),
+    "conv": lambda: conv.conv(Float32(CPU), window(), NO_EPILOGUE),
+    "winograd": lambda: winograd.winograd(Float32(CPU), window(), 4, NO_EPILOGUE),
+    "depthwise": lambda: depthwise.depthwise(CPU, window(32), NO_EPILOGUE),
+    "transpose": lambda: transpose(CPU, (M, 300), 0, 1),
+    "quantize": lambda: quantize.dynamic_quantize(CPU, (M, 300)),
+    "lookup": lambda: embedding.packed_lookup(Float16(CPU), 99, 7, (M,), "int64"),
+    "append": lambda: append(HEADS, (2, 99, 32), 1, 5),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_parses_back(name):
+    kernel = KERNELS[name]()
+    tvm.ir.assert_structural_equal(tvm.script.from_source(kernel.script()), kernel)
+
+
+@pytest.mark.parametrize("name", ["linear", "bfloat16", "int8", "4 bits"])
+def test_the_sums_of_the_widest_tile_stay_in_registers(name):
+    assembly = tvm.compile(KERNELS[name](), AVX512).mod.inspect_source("s")
+    products = [
+        line for line in assembly.splitlines() if any(op in line for op in ("vfmadd", "vdpbf", "vpdpbusd"))
+    ]
+    assert products and sum("(%rsp)" in line for line in products) < len(products) / 20
+
+
+def test_attention_in_bfloat16_without_the_instruction(monkeypatch):
+    monkeypatch.setattr(attention, "suits_bfloat16", lambda *_: True)
+    spec = Attention(*[HEADS] * 4, NO_EPILOGUE, False, False)
+    main = tvm.compile(attention.attention(Machine.of(HOST), spec, bfloat16=True), HOST).jit()["main"]
+    q, k, v = (rand(2, 301, 32, seed=seed) / 2 for seed in range(3))
+    main(*map(tvm.runtime.tensor, (q, k, v)), out := tvm.runtime.empty(q.shape))
+    weights = np.exp(q @ k.swapaxes(1, 2))
+    close(out.numpy(), weights / weights.sum(-1, keepdims=True) @ v, 2e-2)
+
+
+def test_the_quick_parser_reads_as_tvms_does():
+    def parsed(T):
+        @T.inline
+        def clamp(x, i, n):
+            if 0 <= i < n and not x[i] > 3.0:
+                x[i] += x[i] if i % 2 == 0 else -x[n - 1]
+
+        @T.prim_func(s_tir=True)
+        def main(x: T.Buffer((T.int64(8),), layout=None), n: T.int64) -> None:
+            for i in T.serial(n):
+                clamp(x, i, n)
+                while x[i] < 0.0 or n == 1:
+                    x[T.int64(0) : T.int64(4)] = T.Broadcast(sum([x[i + j] for j in range(2)], x[i]), 4)
+
+        return main
+
+    tvm.ir.assert_structural_equal(parsed(parser.T), parsed(stock))

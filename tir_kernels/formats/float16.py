@@ -1,0 +1,35 @@
+"""float16 weights, widened in registers and multiplied with float32 activations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.tir_kernels.formats.format import Format
+from relaxkit.tir_kernels.script import Expr
+
+
+@dataclass(frozen=True)
+class Float16(Format):
+    word = "float16"
+
+    @staticmethod
+    def holds(weights: np.ndarray) -> bool:
+        with np.errstate(all="ignore"):
+            return np.array_equal(weights.astype(np.float16), weights)
+
+    def words(self, matrix: Any) -> Any:
+        return derive(weight_transforms.astype, matrix, dtype=self.word)
+
+    def decode(self, words: Expr, part: Expr) -> Expr:
+        if self.machine.features & {"f16c", "neon"}:
+            return words.astype(f"float32x{self.lanes}")
+        # LLVM would call a library for each value. The product moves the exponent, also of a subnormal.
+        bits = self.bits_as("uint16", words).astype(f"int32x{self.lanes}")
+        size, sign = (bits & 0x7FFF) << 13, (bits & 0x8000) << 16
+        special = ((size + 0x00800000) << 3 >> 31) & 0x7F800000
+        return self.bits_as(
+            "float32", self.bits_as("int32", self.bits_as("float32", size) * 2.0**112) | special | sign
+        )

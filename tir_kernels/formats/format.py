@@ -1,0 +1,162 @@
+"""What a weight format decides: its register tile, its packing, its decoding and its dot product."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from relaxkit.base import weight_transforms
+from relaxkit.base.weights import derive
+from relaxkit.tir_kernels.cpu.loops import in_vectors
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import Buffer, Expr, scratch
+
+# More rows would run out of registers for their addresses.
+_MOST_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Format:
+    """Weights are packed as words, each of which holds `per_step` neighbours along K of one column.
+
+    The micro-kernel multiplies a vector of them with a 32-bit word of the left operand. What stands here is
+    right for float32, and a format overrides what differs.
+    """
+
+    machine: Machine
+
+    word: ClassVar[str] = "float32"
+    per_step: ClassVar[int] = 1
+    # The left operand is read as words, and written by `stage` as elements. One of float32 is read in place.
+    left_word: ClassVar[str] = "float32"
+    element: ClassVar[str] = "float32"
+    # Words of the left operand for each word of weights.
+    parts: ClassVar[int] = 1
+    # Types of the sums in registers, and of the results in memory.
+    sum: ClassVar[str] = "float32"
+    result: ClassVar[str] = "float32"
+    # Products in a given time, against float32, where the target has the instruction.
+    speed: ClassVar[float] = 1
+    # From this many rows on, it is cheaper to decode a whole panel with `widened`, and multiply in float32.
+    widen_from: ClassVar[int | None] = None
+
+    @property
+    def lanes(self) -> int:
+        return self.machine.lanes
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the target has an instruction for `dot`."""
+        return True
+
+    @property
+    def spare_registers(self) -> int:
+        """What `decode` and `dot` need besides their operands."""
+        return 0 if self.is_native else 4
+
+    def tile(self, columns: Dim, products: int = 1) -> "Tile":
+        """The tile for `products` weight matrices of `columns` each, which share every panel.
+
+        It is the one that wastes least: padding costs products, and a narrow tile costs loads.
+        """
+
+        def cost(vectors: int) -> float:
+            return ceil_div(columns * products, vectors * self.lanes) * (vectors + 0.4)
+
+        choices = range(products, self.machine.widest_tile + 1, products)
+        return Tile(self, min(choices, key=cost) if is_static(columns) else self.machine.widest_tile)
+
+    def tile_rows(self, vectors: int) -> int:
+        """The sums get the registers left by one row of weights and two broadcasts."""
+        return min(_MOST_ROWS, (self.machine.registers - self.spare_registers - vectors - 2) // vectors)
+
+    @staticmethod
+    def holds(weights: np.ndarray) -> bool:
+        """Whether `words` keeps every bit of these float32 values."""
+        return False
+
+    def words(self, matrix: Any) -> Any:
+        """A Relax constant (..., K, N) as (..., right_words(K), N) words."""
+        return matrix
+
+    def pack(self, *matrices: Any) -> Any:
+        """The weights of a linear layer as (panels, words, tile width). Several matrices share each panel."""
+        words = [self.words(matrix) for matrix in matrices]
+        width = self.tile(int(words[0].ty.shape[-1]), len(words)).width
+        return derive(weight_transforms.interleave_panels, *words, width=width)
+
+    def decode(self, words: Expr, part: Expr) -> Expr:
+        """The right operand of `dot`, from a vector of packed words."""
+        return words
+
+    def widened(self, panels: Buffer, panel: Dim, k: Dim, columns: Expr) -> Expr:
+        """A vector of weights in float32, for a format whose activations are float32 too."""
+        return self.decode(panels[panel, k, columns], 0)
+
+    def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
+        return a * b + total
+
+    def declared(self) -> AbstractContextManager[object]:
+        """A scope in which `dot` can be used."""
+        return nullcontext()
+
+    def left_words(self, depth: Dim) -> Dim:
+        """The length of a staged row of `depth` values."""
+        return depth if self.per_step == 1 else ceil_div(depth, self.per_step)
+
+    def right_words(self, depth: Dim) -> Dim:
+        """The length of a packed column."""
+        return self.left_words(depth)
+
+    @property
+    def stages(self) -> bool:
+        return self.left_word != "float32"
+
+    @property
+    def elements_per_word(self) -> int:
+        return 4 // tvm.DataType(self.element).itemsize
+
+    def staging_buffer(self, rows: list[Dim], depth: Dim) -> Buffer:
+        """Room for rows of `depth` values, as `stage` writes them."""
+        return scratch([*rows, self.left_words(depth) * self.elements_per_word], self.element)
+
+    def convert(self, value: Expr) -> Expr:
+        """A value of the left operand as an element."""
+        return value
+
+    @T.inline
+    def stage(self, row: Buffer, staged: Buffer, depth: Dim) -> None:
+        for k in T.serial(depth, annotations=in_vectors(self.lanes)):
+            staged[k] = self.convert(row[k])
+        if self.per_step > 1:
+            for k in T.serial(-depth % self.per_step):
+                staged[depth + k] = tirx.const(0, self.element)
+
+    def bits_as(self, dtype: str, vector: Expr, per_lane: int = 1) -> Expr:
+        return tirx.reinterpret(f"{dtype}x{self.lanes * per_lane}", vector)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Up to `rows` × `vectors` accumulator registers. A tile over several `panels` has one row."""
+
+    format: Format
+    vectors: int
+    panels: int = 1
+
+    @property
+    def rows(self) -> int:
+        return self.format.tile_rows(self.vectors)
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.format.lanes
+
+    @property
+    def word_bytes(self) -> int:
+        return tvm.DataType(self.format.word).itemsize
