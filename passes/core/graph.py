@@ -11,7 +11,7 @@ import tvm_ffi
 from tvm import relax
 
 from relaxkit.base import weights
-from relaxkit.tir_kernels.dims import Shape, as_dim
+from relaxkit.tir_kernels.dims import Shape, as_dim, is_static
 
 Expr = Any
 
@@ -35,6 +35,8 @@ class Node:
         self.op = "constant" if isinstance(expr, tvm.ir.GenericConst) else "input"
         self.args: list[Node] = []
         self.users: list[Node] = []
+        # A constant, or a weight that is passed at run time: work on it is not repeated on every call.
+        self.is_fixed = self.op == "constant"
 
     def __repr__(self) -> str:
         return f"{self.op} {self.name!r}"
@@ -103,12 +105,16 @@ def require(condition: object, reason: str) -> None:
 class Graph:
     """New bindings go just before `cursor`. A binding goes away when an edit takes its last user."""
 
-    def __init__(self, bindings: Sequence[relax.Binding], builder: relax.BlockBuilder) -> None:
-        self.builder = builder
+    def __init__(
+        self, bindings: Sequence[relax.Binding], builder: relax.BlockBuilder, weights: Sequence[Expr] = ()
+    ) -> None:
+        self.builder, self._has_weights = builder, bool(weights)
         self.changed = self.writes_in_place = False
         self._nodes: dict[Expr, Node] = {}
         self._casts: dict[Node, relax.MatchCast] = {}
         self._serial = itertools.count()
+        for weight in weights:
+            self.node(weight).is_fixed = True
         for index, binding in enumerate(bindings[:]):
             node = self._nodes[binding.var] = Node(binding.var, (index, _LAST))
             self._bind(node, binding.value)
@@ -184,6 +190,8 @@ class Graph:
         node.args = [self.node(expr) for expr in reads]
         for arg in node.args:
             arg.users.append(node)
+        if self._has_weights and node.op in _LIFTABLE:
+            node.is_fixed = all(arg.is_fixed for arg in node.args) and is_static(*node.known_shape or ())
 
     def _normalize(self, expr: Expr) -> Expr:
         def leaf(arg: Expr) -> Expr:
@@ -206,6 +214,7 @@ _KEPT = (
     "call_inplace_packed",
     "other",
 )
+_LIFTABLE = ("alias", "getitem", "astype", "concat", "permute_dims", "reshape", "strided_slice")
 _KINDS = {relax.Tuple: "tuple", relax.TupleGetItem: "getitem", tvm.ir.GenericConst: "alias"}
 
 

@@ -13,6 +13,8 @@ from relaxkit.passes.core.record import Decision, record
 
 # The attribute that marks a sub-function, and says which kind of kernel fits it.
 FUSION = "relaxkit.fusion"
+# The attribute of a function whose parameters after `num_input` are transformed once, and not on every call.
+LIFTED = "relaxkit.lifted"
 ACTING = (*IN_PLACE, "call_pure_packed", "call_dps_packed", "match_cast", "other")
 
 
@@ -40,9 +42,10 @@ class _BlockMutator(relax.PyExprMutator):
     def __init__(self, mod: tvm.IRModule, edit: Callable[[Graph], None]) -> None:
         super().__init__(mod)
         self.edit = edit
+        self.weights: Sequence[Expr] = ()
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
-        graph = Graph(block.bindings, self.builder_)
+        graph = Graph(block.bindings, self.builder_, self.weights)
         self.edit(graph)
         return relax.DataflowBlock(graph.bindings()) if graph.changed else block
 
@@ -56,6 +59,7 @@ def graph_pass(name: str, edit: Callable[[Graph], None]) -> tvm.transform.Pass:
             if isinstance(func, relax.Function) and not any(
                 k in func.attrs for k in (FUSION, "Primitive", "Codegen")
             ):
+                mutator.weights = func.params[int(func.attrs["num_input"]) :] if LIFTED in func.attrs else ()
                 mutator.builder_.update_func(global_var, mutator.visit_expr(func))
         return mutator.builder_.get()
 

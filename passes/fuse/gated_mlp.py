@@ -5,19 +5,19 @@ from collections.abc import Callable
 from relaxkit.passes.core.epilogue import LONGEST, grow, suffix
 from relaxkit.passes.core.graph import Graph, Node, require
 from relaxkit.passes.core.rule import Match, fusion
-from relaxkit.passes.patterns.product import Product
+from relaxkit.passes.patterns.product import Product, is_fixed_matrix
 
 
 @fusion("gated", anchors=["matmul"])
 def FuseGatedMLP(graph: Graph, first: Node) -> Match | None:
     """Lift two constant projections of one input, and the elementwise operators that combine them."""
     x, weights = first.args
-    if weights.op != "constant" or len(weights.shape) != 2:
+    if not is_fixed_matrix(weights):
         return None
     for second in sorted(_nearby_products(first), key=lambda node: node.position):
         if second.position <= first.position or second.args[0] is not x:
             continue
-        if second.args[1].op == "constant" and second.args[1].shape == weights.shape:
+        if is_fixed_matrix(second.args[1]) and second.args[1].shape == weights.shape:
             product, _ = Product.read(first), Product.read(second)
             tail = grow(first, second)
             meet = _followers(first) & _followers(second)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import tvm
 from tvm import relax
 
 from relaxkit.base import weight_transforms
@@ -10,6 +11,7 @@ from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Graph, Node, require
 from relaxkit.passes.core.rule import Match, fusion
 from relaxkit.passes.core.views import VIEWS, scaling
+from relaxkit.passes.patterns.product import is_fixed_matrix
 
 _NOT_HEADS = "its siblings are not all split into heads"
 
@@ -43,6 +45,8 @@ def FuseQKV(graph: Graph, matmul: Node) -> Match | None:
     parts.sort(key=lambda part: part.matmul.position)
     require(len(parts) > 1 and parts[0].matmul is matmul, _NOT_HEADS)
 
+    weights = [node for part in parts for node in (part.matmul.args[1], part.bias) if node]
+    _bring_forward(graph, weights)
     merged = [graph.emit(relax.op.matmul(x.expr, _concat([part.matmul.args[1].expr for part in parts])))]
     if any(part.bias for part in parts):
         merged.append(graph.emit(merged[0].expr + _concat([_bias(part) for part in parts])))
@@ -54,20 +58,26 @@ def FuseQKV(graph: Graph, matmul: Node) -> Match | None:
     return Match("qkv_projection", merged, replaces=[part.matmul.name for part in parts])
 
 
+def _bring_forward(graph: Graph, weights: list[Node]) -> None:
+    """Views of run-time weights stand just before their own products, and are now needed at the first."""
+    for node in weights:
+        if node.position > graph.cursor.position:
+            _bring_forward(graph, node.args)
+            graph.move_before_cursor(node)
+
+
 def _is_projection(node: Node, x: Node) -> bool:
     if node.op != "matmul" or node.args[0] is not x or node.known_shape is None:
         return False
     weights = node.args[1]
-    return weights.op == "constant" and len(weights.shape) == 2 and weights.dtype == node.dtype == x.dtype
+    return is_fixed_matrix(weights) and weights.dtype == node.dtype == x.dtype
 
 
 def _with_bias(matmul: Node) -> _Projection:
     add = matmul.only_user
     if add and add.op == "add":
         bias = add.args[add.args[0] is matmul]
-        along_columns = (
-            bias.op == "constant" and bias.shape[-1:] == matmul.shape[-1:] and set(bias.shape[:-1]) <= {1}
-        )
+        along_columns = bias.is_fixed and bias.shape[-1:] == matmul.shape[-1:] and set(bias.shape[:-1]) <= {1}
         if along_columns and len(bias.shape) <= len(matmul.shape):
             return _Projection(matmul, bias, add)
     return _Projection(matmul, None, matmul)
@@ -81,8 +91,12 @@ def _is_split_into_heads(node: Node) -> bool:
 def _bias(part: _Projection) -> object:
     if part.bias is None:
         return relax.const(np.zeros(part.columns, part.matmul.dtype))
+    if part.bias.op != "constant":
+        return relax.op.reshape(part.bias.expr, [part.columns])
     return derive(weight_transforms.reshape, part.bias.expr, shape=[part.columns])
 
 
-def _concat(constants: list[object]) -> object:
-    return derive(weight_transforms.concat, *constants, axis=-1)
+def _concat(weights: list[object]) -> object:
+    if all(isinstance(each, tvm.ir.GenericConst) for each in weights):
+        return derive(weight_transforms.concat, *weights, axis=-1)
+    return relax.op.concat(weights, -1)

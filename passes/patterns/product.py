@@ -46,3 +46,8 @@ def is_constant_matrix(weights: Traced) -> bool:
     if weights.base.op != "constant" or len(view.axes) != 2:
         return False
     return is_static(*view.shape, view.start) and product(view.shape) > 0
+
+
+def is_fixed_matrix(node: Node) -> bool:
+    shape = node.known_shape or ()
+    return node.is_fixed and len(shape) == 2 and is_static(*shape)

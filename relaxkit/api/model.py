@@ -4,7 +4,7 @@ import dataclasses
 import io
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,7 @@ from relaxkit.api.variants import Variants
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.compiler.options import Options
-from relaxkit.compiler.sources.origins import Origin
+from relaxkit.compiler.sources.origins import Origin, chosen
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.native import LoadError
 from relaxkit.runtime.program import obstacle
@@ -115,6 +115,8 @@ def compile(
     disable: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
     cache: bool = True,
+    entry: str | None = None,
+    params: Mapping[str, Any] | Sequence[Any] | None = None,
 ) -> Model:
     """Compile a model once for every value of its symbolic dimensions.
 
@@ -124,10 +126,14 @@ def compile(
         precision, disable, extra_passes: As for `get_pipeline`.
         threads: How many one call uses; by default one for each core that the process may use.
         cache: Whether to read and write the compile cache.
+        entry: The function of an IRModule to run; by default "main", or the only public one.
+        params: Its weights, by name or in the order of the parameters after `num_input`.
     """
     threads = check_threads(threads)
     options = Options.checked(target, precision, disable, extra_passes)
-    compiled = programs.obtain(Origin.of(source), options, threads or default_threads(), cache)
+    compiled = programs.obtain(
+        Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
+    )
     return Model(compiled, options, threads, cache)
 
 

@@ -22,13 +22,14 @@ from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutines
 from relaxkit.passes.finalize.share_leftovers import ShareLeftovers
 from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmetic
 from relaxkit.passes.finalize.store_lets import StoreLets
+from relaxkit.passes.lower.lift import LiftPacking, MarkWeights
 from relaxkit.passes.rewrite.precompute import Precompute
 from relaxkit.runtime.devices import device_of
 
 STAGES = ("prepare", "rewrite", "fuse", "lower", "legalize", "schedule", "finalize")
 
 
-def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
+def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str, list[Pass]]:
     return {
         "prepare": [
             WarnIfLegalized(),
@@ -39,6 +40,7 @@ def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
             *([] if device_of(target).is_host and precision == "float32" else [WidenWeights()]),
         ],
         "rewrite": [
+            *[MarkWeights(will_lift)] * device_of(target).is_host,
             Precompute(lambda host: get_pipeline(host, disable=["Precompute"])),
             passes.HoistSlices(),
             passes.UseChannelsLast(),
@@ -55,7 +57,7 @@ def _stages(target: Target, precision: str) -> dict[str, list[Pass]]:
             passes.FuseNorm(),
             passes.FuseFMA(),
         ],
-        "lower": [passes.LowerToKernels(target, precision)],
+        "lower": [passes.LowerToKernels(target, precision), LiftPacking()],
         # TVM compiles the rest.
         "legalize": [
             _under(target, relax.backend.DispatchSampling()),
@@ -127,7 +129,8 @@ def get_pipeline(
         raise RelaxkitError(
             f"precision must be one of {', '.join(known)} for {target.kind.name}, not {precision!r}"
         )
-    stages, extras = _stages(target, precision), _placed(extra_passes)
+    extras = _placed(extra_passes)
+    stages = _stages(target, precision, any(x.step.info.name == "LiftTransformParams" for x in extras))
     _remove(disable, stages["rewrite"], stages["fuse"])
 
     def around(side: str, stage: str) -> list[Pass]:

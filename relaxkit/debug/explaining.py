@@ -13,6 +13,7 @@ import tvm
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.options import Options
 from relaxkit.compiler.pipeline import get_pipeline
+from relaxkit.compiler.sources.origins import chosen
 from relaxkit.debug import costs, ir
 from relaxkit.debug.budgets import Budget, budgets
 from relaxkit.debug.decisions import QUOTED, Fusion, Log, NearMiss
@@ -160,12 +161,15 @@ def explain(
     dims: Mapping[str, int] | None = None,
     disable: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
+    entry: str | None = None,
+    params: Any = None,
 ) -> Explanation:
     """Run the pipeline without generating code, and report its fusions, kernels, near misses and budgets.
 
     `source` and the options are those of `relaxkit.compile`; a `Model` or a saved one also serves.
     `dims` puts numbers into the report. The model is still compiled for every size.
     """
+    source = chosen(source, entry, params)
     origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
     target, stages = resolve_target(options.target), Stages()
     pipeline = get_pipeline(

@@ -13,6 +13,7 @@ from typing import Any
 from relaxkit.api.model import Model
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.options import Options
+from relaxkit.compiler.sources.origins import chosen
 from relaxkit.debug import formulas, ir
 from relaxkit.debug.sources import Inputs, compile_and_run, origin_of
 from relaxkit.debug.text import table, write_text
@@ -168,6 +169,8 @@ def profile(
     *,
     disable: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
+    entry: str | None = None,
+    params: Any = None,
     seconds: float = 1.0,
 ) -> Profile:
     """Compile a model with a clock around each kernel, and run it for about `seconds`.
@@ -178,6 +181,7 @@ def profile(
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise RelaxkitError(f"seconds must be a number above zero, not {seconds!r}")
     threads = check_threads(threads) or (source.threads if isinstance(source, Model) else default_threads())
+    source = chosen(source, entry, params)
     origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
     timeline = Timeline()
     with timeline.context():

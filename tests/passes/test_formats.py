@@ -132,6 +132,17 @@ def test_matmul_n_bits(bits, most_bits):
     assert bits_per_weight(model) <= most_bits
 
 
+@pytest.mark.parametrize("node", ["DequantizeLinear<axis=0, block_size=32>", "com.microsoft.MatMulNBits"])
+def test_many_channels_without_zero_points(node):
+    scales = rand(4112) if "NBits" in node else rand(1, 4112)
+    if "NBits" in node:
+        steps, w = f"y = {node}<K=32, N=4112, block_size=32>(x, w, s)", integers("uint8", 4112, 1, 16)
+    else:
+        steps, w = f"v = {node}(w, s)  y = MatMul(x, v)", integers("int8", 32, 4112)
+    model = onnx_model(f"(float[M,32] x) => (float[M,4112] y) {{ {steps} }}", 21, w=w, s=scales)
+    assert check_onnx(model, [rand(2, 32)]).fused == ["fused_linear_4bit"]
+
+
 def test_a_tied_table_of_4_bits_is_held_once():
     text = f"""(int64[M] x) => (float[M,{N}] y) {{ v = DequantizeLinear<axis=1, block_size=32>(w, s)
         e = Gather(v, x)  y = Gemm<transB=1>(e, v) }}"""

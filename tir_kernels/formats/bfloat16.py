@@ -69,7 +69,7 @@ class BFloat16(Format):
 class StoredBFloat16(Format):
     """Widened in registers, so the product is float32's."""
 
-    word = "uint16"
+    word, widen_from = "uint16", 48
 
     @staticmethod
     def holds(weights: np.ndarray) -> bool:

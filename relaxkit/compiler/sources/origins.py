@@ -106,6 +106,17 @@ class Origin:
             return False
 
 
+def chosen(source: Any, entry: str | None, params: Any = None) -> Any:
+    """A source with `compile`'s `entry` and `params` applied."""
+    if entry is None and params is None:
+        return source
+    if not _is_a(source, "tvm", "IRModule"):
+        raise RelaxkitError(f"entry and params are for an IRModule, not for {type(source).__name__}")
+    from relaxkit.compiler.sources import relax_source
+
+    return relax_source.with_entry(source, entry, params)
+
+
 def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 

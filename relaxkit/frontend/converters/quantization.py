@@ -42,7 +42,11 @@ def _relax_parameters(x: Value, scale: Value, zero: Value, axis: int) -> tuple[V
     if _is_single(scale) and _is_single(zero):
         return ops.view(scale, ()), ops.view(zero, ()), 0
     channels = [x.shape[x.axis(axis)]]
-    return ops.conform(scale, channels, "the scale"), ops.broadcast_to(zero, channels), x.axis(axis)
+    scale = ops.conform(scale, channels, "the scale")
+    # A large broadcast would not become a constant, and the weights then neither.
+    if isinstance(channels[0], int) and zero.is_constant and _is_single(zero):
+        zero = constant(np.full(scale.shape, zero.constant("the zero point").item(), zero.dtype))
+    return scale, ops.broadcast_to(zero, channels), x.axis(axis)
 
 
 def _saturated(x: Value, dtype: str) -> Value:
