@@ -77,18 +77,12 @@ _NAMES: dict[str, Callable[[], Any]] = {
     "runtime.compiling.lock": functools.cache(threading.RLock),
     "runtime.cuda.device": lambda: _module("runtime.devices").DEVICES["cuda"].open,
     "runtime.load": lambda: _module("api.model").load,
+    "tir_kernels.cpu.product.Depth": lambda: _module("tir_kernels.cpu.blocking").Depth,
+    "tir_kernels.cpu.product.block_words": lambda: _module("tir_kernels.cpu.blocking").block_words,
     "tir_kernels.cpu.arithmetic.Arithmetic": lambda: _module("tir_kernels.formats.float32").Float32,
     "tir_kernels.cpu.blockwise.Nibbles": lambda: (
         _module("tir_kernels.formats.scaled_integers").ScaledIntegers
     ),
-}
-_NAMES |= {
-    f"{module}.{name}": functools.partial(lambda *at: getattr(_module(at[0]), at[1]), home, name)
-    for module, home, names in [
-        ("tir_kernels.cpu.product", "tir_kernels.cpu.blocking", "Depth block_words"),
-        ("tir_kernels.script", "tir_kernels.cuda.builder", "Kernel alias either named serial store when"),
-    ]
-    for name in names.split()
 }
 
 

@@ -20,7 +20,9 @@ HOST = relaxkit.host_target()
 AVX2 = tvm.target.Target({"kind": "llvm", "mcpu": "x86-64-v3"}) if platform.machine() == "x86_64" else None
 SSE = tvm.target.Target({"kind": "llvm", "mcpu": "x86-64"}) if AVX2 else None
 needs_avx2 = pytest.mark.skipif("avx2" not in Machine.of(HOST).features, reason="this CPU has no AVX2")
-TARGETS = [pytest.param(HOST, id="host"), pytest.param(AVX2, id="avx2", marks=needs_avx2)]
+TARGETS = [pytest.param(HOST, id="host")]
+if AVX2 and Machine.of(AVX2) != Machine.of(HOST):  # Otherwise the kernels are the same.
+    TARGETS.append(pytest.param(AVX2, id="avx2", marks=needs_avx2))
 ALL_TARGETS = [*TARGETS, pytest.param(SSE, id="sse", marks=needs_avx2)]
 
 

@@ -60,6 +60,14 @@ def test_code_runs(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_excerpts_are_current():
+    blocks = [block for page in PAGES for block in BLOCK.finditer(page.read_text("utf-8"))]
+    excerpts = [(m[1], b["code"]) for b in blocks if (m := re.search(r": from (\S+)", b["skip"] or ""))]
+    assert excerpts
+    for path, code in excerpts:
+        assert "".join(code.split()) in "".join((ROOT / path).read_text("utf-8").split()), path
+
+
 @each_page
 def test_commands_parse(page):
     shell = (b["code"] for b in BLOCK.finditer(page.read_text("utf-8")) if b["language"] in ("sh", "bash"))

@@ -232,6 +232,15 @@ def test_buffers_get_alias_classes():
     assert "tvm-tbaa" in llvm_ir(elementwise(tirx.abs))
 
 
+def test_arguments_are_narrowed():
+    @T.prim_func(s_tir=True)
+    def kernel(x: T.Buffer((8,), "float32")):
+        for i in range(T.int64(8)):
+            x[i] = T.call_extern("float32", "expects_64_bits", i)
+
+    assert "@expects_64_bits(i32" in llvm_ir(kernel)
+
+
 def test_empty_constants(tmp_path):
     mod = relax_module(lambda _, x: relax.Tuple([op.abs(x), relax.const(np.zeros((2, 0), "f"))]), x=(2,))
     relax.build(mod, "llvm").export_library(path := str(tmp_path / "model.so"))

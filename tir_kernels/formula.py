@@ -1,13 +1,12 @@
 """Elementwise arithmetic as data, for kernels to apply to a value while it is still in registers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
 
-from relaxkit.tir_kernels.dims import Dim
 from relaxkit.tir_kernels.exact import guarded, hidden_zero
 from relaxkit.tir_kernels.vector_math import Expr, at_least, at_most, is_nan, let, like
 from relaxkit.tir_kernels.view import View
@@ -127,10 +126,6 @@ class Epilogue:
             return value if last else let(value, lambda name: from_step([*values, name]))
 
         return from_step([])
-
-    def load(self, buffers: Sequence[Any], *indices: Dim) -> Iterator[Expr]:
-        """One element of each operand, from their flat buffers; the indices are as for `View.offset`."""
-        return (buffer[view.offset(*indices)] for buffer, view in zip(buffers, self.operands, strict=True))
 
 
 NO_EPILOGUE = Epilogue()

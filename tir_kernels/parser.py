@@ -23,6 +23,7 @@ from tvm.script.parser.core.diagnostics import Source
 from tvm.script.parser.core.evaluator import ExprEvaluator
 from tvm.script.parser.core.parser import Parser
 from tvm.tirx.script.parser.entry import TIRInline
+from tvm.tirx.script.parser.parser import bind_assign_value
 
 from relaxkit.tir_kernels.dims import as_expr
 
@@ -39,10 +40,11 @@ def registers(shape: Sequence[int], dtype: str = "float32") -> Any:
     return T.decl_buffer(shape, dtype, data=stock.tvm_stack_alloca("shape", words))
 
 
-def variable(name: str, value: Any) -> Any:
+def variable(name: str, value: Any, scope: str = "global") -> Any:
     """What the statement `name = value` declares."""
     value = tirx.const(value, "float32") if isinstance(value, float) else as_expr(value)
-    cell = (T.alloc_buffer if value.ty.is_scalar() else registers)([1], str(value.ty.dtype))
+    dtype = str(value.ty.dtype)
+    cell = T.alloc_buffer([1], dtype, scope=scope) if value.ty.is_scalar() else registers([1], dtype)
     stock.buffer_store(IRBuilder.name(name, cell), value, [0])
     return cell[0]
 
@@ -63,6 +65,10 @@ def _compiled(node: doc.AST) -> CodeType | None:
     return node.compiled
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or tvm.ir.is_prim_expr(value)
+
+
 class _Evaluator(ExprEvaluator):
     def _visit(self, node: Any) -> Any:
         if isinstance(node, doc.expr) and not isinstance(node, doc.Name | doc.Constant):
@@ -77,18 +83,27 @@ class _Evaluator(ExprEvaluator):
 
 
 class _Parser(Parser):
+    scope: str
+
     def eval_expr(self, node: Any, extra_vars: dict[str, Any] | None = None) -> Any:
         evaluator = _Evaluator(self, {**self.var_table.get(), TIRInline.parser_object_name: self})
         return evaluator._eval_expr(evaluator._visit(node))
 
-    def eval_assign(self, target: Any, source: Any, bind_value: Any, allow_shadowing: bool = False) -> Any:
-        def bind(parser: Parser, node: Any, name: str, value: Any) -> Any:
-            is_number = isinstance(value, int | float) or tvm.ir.is_prim_expr(value)
-            if is_number and not isinstance(value, tirx.Var):
-                return variable(name, value)
-            return bind_value(parser, node, name, value)
+    def eval_assign(self, target: Any, source: Any, bind_value: Any, allow_shadowing: bool = False) -> None:
+        if not isinstance(target, doc.Name):
+            for part, value in zip(target.elts, source, strict=True):
+                self.eval_assign(part, value, bind_value)
+        elif _is_number(source) and not isinstance(source, tirx.Var):
+            self.var_table.add(target.id, variable(target.id, source, self.scope))
+        else:
+            self.var_table.add(target.id, bind_value(self, target, target.id, source))
 
-        return super().eval_assign(target, source, bind, allow_shadowing)
+    def visit_Assign(self, node: doc.Assign) -> None:
+        (target,) = node.targets
+        if isinstance(target, doc.Subscript) or getattr(target, "id", "") in self.var_table.get():
+            super().visit_Assign(node)
+        else:
+            self.eval_assign(target, self.eval_expr(node.value), bind_assign_value)
 
     def with_source_span(self, _: doc.AST) -> Any:
         return contextlib.nullcontext()
@@ -108,22 +123,35 @@ class _Macro(TIRInline):
         return frame.f_globals[self.parser_object_name]
 
 
+def _captured(function: Callable[..., None]) -> dict[str, Any]:
+    """The names from outside that a function uses. The parser copies them for every expression."""
+    used = _names_in(function.__code__)
+    return {name: value for name, value in utils.inspect_function_capture(function).items() if name in used}
+
+
+@functools.cache
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {*code.co_names, *code.co_freevars}.union(*inner)
+
+
 def _inline(macro: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(macro)
     def expand(*args: Any, **kwargs: Any) -> None:
-        _Macro(_read(macro.__code__)[0], utils.inspect_function_capture(macro), macro)(*args, **kwargs)
+        _Macro(_read(macro.__code__)[0], _captured(macro), macro)(*args, **kwargs)
 
     return expand
 
 
-def _parse(function: Callable[..., None]) -> tirx.PrimFunc:
+def _parse(scope: str, function: Callable[..., None]) -> tirx.PrimFunc:
     source, definition = _read(function.__code__)
     parser = _Parser(source, {})
+    parser.scope = scope
     # Not `with_dispatch_token`, which changes GlobalVar for every thread.
     parser.dispatch_tokens.append("tirx")
     with IRBuilder() as builder, stock.builder.prim_func(s_tir=True), parser.var_table.with_frame():
         stock.func_name(definition.name)
-        names = utils.inspect_function_capture(function)
+        names = _captured(function)
         for name in inspect.signature(function).parameters:
             kind = function.__annotations__[name]
             names[name] = stock.arg(name, kind if isinstance(kind, tirx.Expr) else kind())
@@ -133,10 +161,10 @@ def _parse(function: Callable[..., None]) -> tirx.PrimFunc:
     return builder.get()
 
 
-def _prim_func(*, s_tir: bool) -> Callable[..., tirx.PrimFunc]:
+def _prim_func(scope: str, *, s_tir: bool) -> Callable[..., tirx.PrimFunc]:
     """Nothing checks that a kernel is well formed: it has yet to be given the epilogue's tensors."""
     assert s_tir
-    return _parse
+    return functools.partial(_parse, scope)
 
 
 def _loop(make: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +173,10 @@ def _loop(make: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _shaped(make: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda shape, *rest, **options: make([as_expr(size) for size in shape], *rest, **options)
+    """No kernel here has a layout, which TVM would search the whole stack of frames to find out."""
+    return lambda shape, *rest, **options: make(
+        list(map(as_expr, shape)), *rest, **options | {"layout": None}
+    )
 
 
 def _view(shape: Any, dtype: str = "float32", *, strides: Sequence[Any] = (), **options: Any) -> Any:
@@ -160,10 +191,17 @@ class _Namespace(SimpleNamespace):
 
 
 T: Any = _Namespace(
-    prim_func=_prim_func,
+    prim_func=functools.partial(_prim_func, "global"),
     inline=_inline,
     **{name: _loop(getattr(stock, name)) for name in ("serial", "parallel", "vectorized", "unroll", "grid")},
     alloc_buffer=_shaped(stock.alloc_buffer),
     decl_buffer=_view,
-    Buffer=_shaped(functools.partial(stock.builder.buffer, layout=None)),
+    Buffer=_shaped(stock.builder.buffer),
+)
+# A GPU counts in 32 bits, and its variables are local.
+ON_GPU: Any = _Namespace(
+    prim_func=functools.partial(_prim_func, "local"),
+    inline=_inline,
+    Buffer=T.Buffer,
+    alloc_local=functools.partial(stock.alloc_local, layout=None),
 )

@@ -3,7 +3,6 @@
 A kernel is an IRModule: `main`, and the private functions that it calls.
 """
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 
-from relaxkit import _moved
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, is_static, product
 from relaxkit.tir_kernels.parser import T, variable
 from relaxkit.tir_kernels.view import View
@@ -64,7 +62,7 @@ def as_module(
     own = [param for param in main.params if param.name not in without]
     pairs = [pair for group in operands for pair in zip(group.tensors, group.flat, strict=True)]
     inputs = [*own[: len(own) - outputs], *(tensor for tensor, _ in pairs)]
-    aliases = [tirx.DeclBuffer(flat, data=tensor.data) for tensor, flat in pairs if flat is not tensor]
+    aliases = [tirx.DeclBuffer(alias, data=tensor.data) for tensor, alias in pairs if alias is not tensor]
     main = tirx.PrimFunc(
         [*inputs, *own[len(own) - outputs :]], tirx.stmt_seq(*aliases, main.body), attrs=main.attrs
     )
@@ -136,13 +134,20 @@ def span(start: Dim, lanes: int) -> Expr:
 def scratch(shape: Sequence[Dim], dtype: str = "float32") -> Buffer:
     """Temporary memory: on the stack under 1 KiB, else from TVM's pool for this thread."""
     size = product(shape)
-    memory = T.alloc_buffer([max(size, 1) if isinstance(size, int) else size + 1], dtype)
+    memory = IRBuilder.name("memory", T.alloc_buffer([max(size, 1) if is_static(size) else size + 1], dtype))
     # Behind an alias, TVM cannot shrink it to the accesses that it sees; subroutines make others.
     buffer = T.decl_buffer(shape, dtype, data=memory.data)
     # TVM overlays a buffer that is first used in a loop on one that is last used there, if it sees no
     # access that forbids it; and it sees none through an alias. So the first use is here.
     T.buffer_store(buffer, tirx.const(0, dtype), [as_expr(0)] * len(shape))
     return buffer
+
+
+def name_buffers(holder: object) -> None:
+    """Give an object's buffers the names of its attributes, as the parser does for plain variables."""
+    for name, value in vars(holder).items():
+        if tirx.is_buffer_var(value):
+            IRBuilder.name(name, value)
 
 
 def reshaped(buffer: Buffer, shape: Sequence[Dim], start: Dim = 0, strides: Sequence[Dim] = ()) -> Buffer:
@@ -156,7 +161,11 @@ def reshaped(buffer: Buffer, shape: Sequence[Dim], start: Dim = 0, strides: Sequ
         data = IRBuilder.name(
             "start", T.Bind(tirx.handle_add_byte_offset(data, as_expr(start * dtype.itemsize)))
         )
-    return T.decl_buffer(shape, str(dtype), data=data, strides=strides)
+    return IRBuilder.name(buffer.name.lower(), T.decl_buffer(shape, str(dtype), data=data, strides=strides))
+
+
+def flat(tensor: Buffer) -> Buffer:
+    return reshaped(tensor, [product(map(as_dim, tensor.ty.shape))])
 
 
 def line_of(buffer: Buffer, *indices: Dim) -> Buffer:
@@ -177,6 +186,3 @@ def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return attr.body if attr.attr_key == "pragma_scope" else attr
 
     return func.with_body(tvm_ffi.structural_map(func.body, (tirx.AttrStmt, drop)))
-
-
-__getattr__ = functools.partial(_moved.attribute, __name__)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,12 +71,20 @@ def _with_bounds_checks(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
         return [check(axis, *pair) for axis, pair in enumerate(zip(indices, buffer.ty.shape, strict=True))]
 
+    def after_its_parts(change: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda node, mutator: change(mutator.default_mutate(node))
+
+    def visit_call(call: tvm.ir.Call, mutator: Any) -> Any:
+        """An address is no access: a prefetch may well look past the end."""
+        return call if getattr(call.op, "name", "") == "tirx.address_of" else mutator.default_mutate(call)
+
     changes = [
         (tvm.ir.TensorLoad, lambda load: load.source[tuple(checked(load.source, load.indices))]),
         (tirx.BufferStore, lambda s: tirx.BufferStore(s.buffer, s.value, checked(s.buffer, s.indices))),
         (tirx.For, serial_twin),
     ]
-    return func.with_body(tvm_ffi.structural_map(func.body, changes))
+    visitors = [(kind, after_its_parts(change)) for kind, change in changes] + [(tvm.ir.Call, visit_call)]
+    return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
 
 
 def run(

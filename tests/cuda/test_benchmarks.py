@@ -3,14 +3,17 @@
 import json
 
 import pytest
+import tvm
 
 from benchmarks import cuda_resources, cuda_speed, timing
 from benchmarks.cuda_resources import ARCHITECTURES, KERNELS, usages
-from relaxkit.tir_kernels.cuda.builder import Kernel, store
-from relaxkit.tir_kernels.cuda.threads import launch, loop, registers
+from relaxkit.tir_kernels.cuda.threads import T, launch
+from relaxkit.tir_kernels.script import as_module
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "arch", [*(pytest.param(a, marks=pytest.mark.slow) for a in ARCHITECTURES[:-1]), ARCHITECTURES[-1]]
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_nvcc_compiles_each_kernel_without_spills(nvcc, name, arch):
     found = list(usages(KERNELS[name](), arch))
@@ -18,15 +21,22 @@ def test_nvcc_compiles_each_kernel_without_spills(nvcc, name, arch):
     assert all(usage.registers > 0 and usage.local_bytes == 0 for usage in found), found
 
 
+@pytest.mark.parametrize("name", ["linear", "attention, 64 wide", "RMSNorm", "rope", "scan"])
+def test_a_kernel_parses_back(name):
+    kernel = KERNELS[name]()
+    tvm.ir.assert_structural_equal(tvm.script.from_source(kernel.script()), kernel)
+
+
 def test_local_memory_is_noticed(nvcc):
-    with Kernel() as kernel:
-        x, out = kernel.input("x", (256,), "int32"), kernel.output("out", (256,), "int32")
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer((256,), "int32"), out: T.Buffer((256,), "int32")):
         with launch(1, 32) as (_, thread):
-            table = registers("table", 256, "int32")
-            with loop(256) as i:
-                store(table, i, x[i])
-            store(out, thread, table[x[thread]])
-    (usage,) = usages(kernel.module, "sm_80")
+            table = T.alloc_local((256,), "int32")
+            for i in T.serial(256):
+                table[i] = x[i]
+            out[thread] = table[x[thread]]
+
+    (usage,) = usages(as_module(main), "sm_80")
     assert usage.local_bytes >= 1024
 
 

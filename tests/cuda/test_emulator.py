@@ -43,10 +43,10 @@ def test_each_removed_barrier_is_caught(edit, n):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "fault"),
     [
-        (r"\(float4\*\)\(a_ptr \+", r"\g<0> 4 +", "out-of-bounds read"),
+        (r"\(float4\*\)\(x_ptr \+", r"\g<0> 4 +", "out-of-bounds read"),
         (r"\(float4\*\)\(out_ptr \+", r"\g<0> 4 +", "out-of-bounds write"),
-        (r"\(float4\*\)\(a_ptr \+", r"\g<0> 1 +", "misaligned access"),
-        (r"float tiles_ptr\[\d+\];", "float tiles_ptr[4000];", "out-of-bounds access to shared memory"),
+        (r"\(float4\*\)\(x_ptr \+", r"\g<0> 1 +", "misaligned access"),
+        (r"float memory_ptr\[\d+\];", "float memory_ptr[4000];", "out-of-bounds access to shared memory"),
         (r"float sums_ptr\[16\];", "float sums_ptr[15];", "out-of-bounds index into a local array"),
         (
             r"__syncthreads\(\);",
@@ -64,7 +64,7 @@ def test_faults_are_caught_and_the_device_recovers(edit, pattern, replacement, f
 
 
 def test_bank_conflicts_are_counted(edit, emulator):
-    edit(r"float tiles_ptr\[\d+\];", r"\g<0> __shared__ float column[8192]; column[threadIdx.x * 32] = 0;")
+    edit(r"float memory_ptr\[\d+\];", r"\g<0> __shared__ float column[8192]; column[threadIdx.x * 32] = 0;")
     with emulator.counting() as traffic:
         multiply()
     assert traffic.bank_conflicts == 8 * 31  # Each of eight warps needs 32 passes for that one store.

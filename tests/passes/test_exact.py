@@ -135,7 +135,11 @@ def check_programs(batch, dtype, run=lambda mod: build(mod).run, behind_a_produc
             assert_identical(ours, np.asarray(_evaluate(program, [first, y, *constants], 1, dtype)))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int32", "int64", "uint32", "uint64"])
+@pytest.mark.parametrize(
+    "dtype",
+    ["float32", "int8", "int32", "uint64"]
+    + [pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("float64", "int64", "uint32")],
+)
 @settings(max_examples=6)
 @given(data=st.data())
 def test_random_programs(dtype, data):

@@ -20,7 +20,7 @@ STORED = Path(__file__).with_name("c249a94")
 X = np.arange(96, dtype="float32").reshape(3, 32)
 WEIGHT = (np.arange(32 * 40, dtype="float32").reshape(32, 40) % 7) - 3
 Y = np.maximum(X @ WEIGHT, 0)
-# The words in which CPU kernels were emitted. That release's manual says that they are not public.
+# The words in which kernels were emitted. That release's manual says that they are not public.
 DELETED = {
     "relaxkit.passes.lower.cpu.precision": "as_words",
     "relaxkit.tir_kernels.cpu.attention_products": "paired",
@@ -28,7 +28,9 @@ DELETED = {
     "relaxkit.tir_kernels.cpu.loops": "tasks elements load",
     "relaxkit.tir_kernels.cpu.product": "panel_sums",
     "relaxkit.tir_kernels.cpu.writer": "Writer",
-    "relaxkit.tir_kernels.script": "Subroutine pointer_argument call unrolled vectorized Variable address",
+    "relaxkit.tir_kernels.script": "Kernel Subroutine Variable address alias call either named "
+    "pointer_argument serial store unrolled vectorized when",
+    "relaxkit.tir_kernels.cuda.threads": "Register loop unroll registers shared",
 }
 
 

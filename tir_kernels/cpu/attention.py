@@ -23,7 +23,7 @@ from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.cpu.transpose import copy_transposed
 from relaxkit.tir_kernels.dims import Dim, ceil_div, least, product, unravel
 from relaxkit.tir_kernels.parser import T, registers
-from relaxkit.tir_kernels.script import Buffer, Expr, define, matrix_of, once, scratch, span
+from relaxkit.tir_kernels.script import Buffer, Expr, define, matrix_of, name_buffers, once, scratch, span
 from relaxkit.tir_kernels.specs import HIDDEN, Attention
 from relaxkit.tir_kernels.vector_math import exp_nonpositive
 from relaxkit.tir_kernels.view import View
@@ -75,6 +75,7 @@ class _QueryBlock:
             else None
             for view in score.views
         ]
+        name_buffers(self)
 
     @T.inline
     def attend(self, q: Buffer, out: Buffer) -> None:

@@ -75,7 +75,7 @@ def norm(
                 for j in T.serial(length, annotations=in_vectors(machine.lanes)):
                     x[row, j] = a[row, j] + b[row, j]
             mean = reduce_row(machine, x, row, length) / count if centre else 0.0
-            squares = reduce_row(machine, x, row, length, term=lambda v: let(v - mean, lambda d: d * d))  # noqa: B023
+            squares = reduce_row(machine, x, row, length, term=lambda v: let(v - mean, lambda d: d * d))
             scale = 1.0 / T.sqrt(squares / count + epsilon)
             for line in T.serial(lines):
                 for j in T.serial(columns, annotations=in_vectors(machine.lanes)):

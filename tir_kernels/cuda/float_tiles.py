@@ -5,22 +5,11 @@ Shared memory holds both sides depth-major, so that a thread reads four rows or 
 
 from dataclasses import dataclass
 
-from relaxkit.tir_kernels.cuda.builder import store
 from relaxkit.tir_kernels.cuda.operands import Matrices, Operand
 from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
-from relaxkit.tir_kernels.cuda.threads import (
-    QUAD,
-    WARP,
-    barrier,
-    filled,
-    lanes,
-    launch,
-    registers,
-    shared,
-    unroll,
-)
+from relaxkit.tir_kernels.cuda.threads import QUAD, WARP, T, barrier, filled, lanes, launch
 from relaxkit.tir_kernels.dims import Dim, ceil_div
-from relaxkit.tir_kernels.script import Buffer, Expr
+from relaxkit.tir_kernels.script import Buffer, Expr, name_buffers
 
 _THREADS = 256
 # A warp covers 4 by 8 threads' tiles: each quarter of it then reads one run of 128 bytes, or one quad.
@@ -76,18 +65,16 @@ class _Side:
         return Stager(operand, batch, first, (self.lines, self.depth), thread, _THREADS, place)
 
     def deposit(self, stager: Stager, memory: Buffer, half: Dim) -> None:
-        for line, k, at in stager.groups:
+        @T.inline
+        def deposit_group(line: Expr, k: Expr, at: int) -> None:
             if stager.operand.along_depth:
-                with unroll(QUAD) as i:
-                    store(memory, self.at(half, k + i, line), stager.values[at + i])
+                for i in T.unroll(QUAD):
+                    memory[self.at(half, k + i, line)] = stager.values[at + i]
             else:
-                store(memory, lanes(self.at(half, k, line)), stager.values[lanes(at)])
+                memory[lanes(self.at(half, k, line))] = stager.values[lanes(at)]
 
-    def read(self, memory: Buffer, half: Dim, k: Dim, position: Expr) -> Buffer:
-        values = registers("fragment", self.quads * QUAD)
-        with unroll(self.quads) as quad:
-            store(values, lanes(quad * QUAD), memory[lanes(self.at(half, k, self.line(position, quad)))])
-        return values
+        for group in stager.groups:
+            deposit_group(*group)
 
 
 class _Block:
@@ -96,55 +83,63 @@ class _Block:
         self.batch, self.row, self.column = p.locate(block, tile.rows, tile.columns)
         self.left = _Side(tile.rows, tile.depth, tile.quads[0], 0)
         self.right = _Side(tile.columns, tile.depth, tile.quads[1], self.left.end)
-        per_slice = self.left.threads * self.right.threads
+        per_slice, warps_across = self.left.threads * self.right.threads, self.right.threads // _LANES_ACROSS
         self.slices, self.slice = _THREADS // per_slice, thread // per_slice
-        warp, lane, warps_across = (
-            thread % per_slice // WARP,
-            thread % WARP,
-            self.right.threads // _LANES_ACROSS,
-        )
+        warp, lane = thread % per_slice // WARP, thread % WARP
         self.y = warp // warps_across * (WARP // _LANES_ACROSS) + lane // _LANES_ACROSS
         self.x = warp % warps_across * _LANES_ACROSS + lane % _LANES_ACROSS
         self.height, self.width = (quads * QUAD for quads in tile.quads)
-        self.memory = shared("tiles", self.right.end)
-        self.sums = filled("sums", self.height * self.width)
+        self.memory = T.alloc_buffer((self.right.end,), scope="shared")
+        self.sums = filled((self.height, self.width))
+        name_buffers(self)
 
+    @T.inline
     def run(self) -> None:
-        p = self.p
-        left = self.left.stager(p.left, self.batch, self.row, self.thread)
-        right = self.right.stager(p.right, self.batch, self.column, self.thread)
-
-        def deposit(half: Dim) -> None:
-            self.left.deposit(left, self.memory, half)
-            self.right.deposit(right, self.memory, half)
-
-        double_buffered(ceil_div(p.depth, self.tile.depth), [left, right], deposit, self._accumulate)
-        with unroll(self.height) as i, unroll(self.right.quads) as quad:
-            row, column = self.left.line(self.y, i // QUAD) + i % QUAD, self.right.line(self.x, quad)
-            at = i * self.width + quad * QUAD
-            if self.slices == 1:
-                p.finish(self.batch, self.row + row, self.column + column, lambda j: self.sums[at + j])
-            else:
-                place = (self.slice * self.tile.rows + row) * self.tile.columns + column
-                store(self.memory, lanes(place), self.sums[lanes(at)])
+        p, tile, sums = T.meta_var((self.p, self.tile, self.sums))
+        left = T.meta_var(self.left.stager(p.left, self.batch, self.row, self.thread))
+        right = T.meta_var(self.right.stager(p.right, self.batch, self.column, self.thread))
+        double_buffered(ceil_div(p.depth, tile.depth), left, right, self._deposit, self._accumulate)
+        for i in T.unroll(self.height):
+            for quad in T.unroll(self.right.quads):
+                row, column = T.meta_var(
+                    (self.left.line(self.y, i // QUAD) + i % QUAD, self.right.line(self.x, quad))
+                )
+                if self.slices == 1:
+                    p.finish(
+                        self.batch, self.row + row, self.column + column, lambda j: sums[i, quad * QUAD + j]
+                    )
+                else:
+                    place = T.meta_var((self.slice * tile.rows + row) * tile.columns + column)
+                    self.memory[lanes(place)] = sums[i, lanes(quad * QUAD)]
         if self.slices > 1:
             barrier()
             self._join_slices()
 
-    def _accumulate(self, half: Dim) -> None:
-        share, sums = self.tile.depth // self.slices, self.sums
-        with unroll(share) as step:
-            k = self.slice * share + step
-            a, b = self.left.read(self.memory, half, k, self.y), self.right.read(self.memory, half, k, self.x)
-            with unroll(self.height) as i, unroll(self.width) as j:
-                store(sums, i * self.width + j, a[i] * b[j] + sums[i * self.width + j])
+    def _deposit(self, left: Stager, right: Stager, half: Dim) -> None:
+        self.left.deposit(left, self.memory, half)
+        self.right.deposit(right, self.memory, half)
 
+    @T.inline
+    def _accumulate(self, half: Dim) -> None:
+        left, right, share = T.meta_var((self.left, self.right, self.tile.depth // self.slices))
+        for step in T.unroll(share):
+            k = T.meta_var(self.slice * share + step)
+            a, b = T.alloc_local((self.height,)), T.alloc_local((self.width,))
+            for quad in T.unroll(left.quads):
+                a[lanes(quad * QUAD)] = self.memory[lanes(left.at(half, k, left.line(self.y, quad)))]
+            for quad in T.unroll(right.quads):
+                b[lanes(quad * QUAD)] = self.memory[lanes(right.at(half, k, right.line(self.x, quad)))]
+            for i in T.unroll(self.height):
+                for j in T.unroll(self.width):
+                    self.sums[i, j] += a[i] * b[j]
+
+    @T.inline
     def _join_slices(self) -> None:
-        columns, size = self.tile.columns, self.tile.rows * self.tile.columns
-        with unroll(size // (QUAD * _THREADS)) as turn:
-            at, total = (turn * _THREADS + self.thread) * QUAD, filled("total", QUAD)
-            with unroll(self.slices) as i:
-                store(total, lanes(0), total[lanes(0)] + self.memory[lanes(i * size + at)])
+        columns, size = T.meta_var((self.tile.columns, self.tile.rows * self.tile.columns))
+        for turn in T.unroll(size // (QUAD * _THREADS)):
+            at, total = T.meta_var(((turn * _THREADS + self.thread) * QUAD, filled((QUAD,))))
+            for i in T.unroll(self.slices):
+                total[lanes(0)] += self.memory[lanes(i * size + at)]
             self.p.finish(
                 self.batch, self.row + at // columns, self.column + at % columns, lambda j: total[j]
             )

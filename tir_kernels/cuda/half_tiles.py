@@ -5,25 +5,11 @@ The left side is rounded on its way there, so the tensors between kernels stay f
 
 from dataclasses import dataclass
 
-from tvm.tirx.script import builder as T
-
-from relaxkit.tir_kernels.cuda.builder import named, store
 from relaxkit.tir_kernels.cuda.operands import Operand
 from relaxkit.tir_kernels.cuda.product import Problem, Stager, double_buffered
-from relaxkit.tir_kernels.cuda.threads import (
-    QUAD,
-    WARP,
-    ZERO,
-    barrier,
-    lanes,
-    launch,
-    loop,
-    registers,
-    shared,
-    unroll,
-)
+from relaxkit.tir_kernels.cuda.threads import QUAD, WARP, ZERO, T, barrier, lanes, launch
 from relaxkit.tir_kernels.dims import Dim, ceil_div
-from relaxkit.tir_kernels.script import Buffer, Expr
+from relaxkit.tir_kernels.script import Buffer, Expr, name_buffers
 
 # A tensor core multiplies fragments of this many rows, columns and steps of depth.
 _SIDE = 16
@@ -51,8 +37,8 @@ class HalfTile:
 HALF_TILES = (HalfTile(128, 128, 32, (2, 4)), HalfTile(64, 64, 64, (2, 2)), HalfTile(32, 32, 64, (2, 2)))
 
 
-def _fragments(name: str, count: int, dtype: str, use: str) -> Buffer:
-    return named(name, T.alloc_buffer([count * _SIDE * _SIDE], dtype, scope=f"wmma.{use}"))
+def _fragments(count: int, dtype: str, use: str) -> Buffer:
+    return T.alloc_buffer([count * _SIDE * _SIDE], dtype, scope=f"wmma.{use}")
 
 
 class _Block:
@@ -63,8 +49,11 @@ class _Block:
         self.down, self.across = tile.rows // tile.warps[0] // _SIDE, tile.columns // tile.warps[1] // _SIDE
         # An odd number of 16-byte pieces, so that eight lines of a fragment cover every bank once.
         self.pitch = tile.depth + 8
-        self.memory = shared("tiles", 2 * (tile.rows + tile.columns) * self.pitch, "float16")
-        self.sums = _fragments("sums", self.down * self.across, "float32", "accumulator")
+        self.memory = T.alloc_buffer(
+            (2 * (tile.rows + tile.columns) * self.pitch,), "float16", scope="shared"
+        )
+        self.sums = _fragments(self.down * self.across, "float32", "accumulator")
+        name_buffers(self)
 
     def _at(self, half: Dim, line: Dim, k: Dim) -> Expr:
         """The right side's lines follow the left's."""
@@ -81,66 +70,61 @@ class _Block:
         size = lines, self.tile.depth
         return Stager(operand, self.batch, first, size, self.thread, self.tile.threads, place)
 
+    @T.inline
     def run(self) -> None:
-        tile, p = self.tile, self.p
-        with unroll(self.down * self.across) as i:
-            T.evaluate(T.tvm_fill_fragment(self.sums.data, *_FRAGMENT, i, ZERO))
-        left, right = (
-            self._stager(p.left, self.row, tile.rows),
-            self._stager(p.right, self.column, tile.columns),
-        )
-
-        def deposit(half: Dim) -> None:
-            for stager, first in ((left, 0), (right, tile.rows)):
-                group = stager.operand.group
-                for line, k, at in stager.groups:
-                    rounded = registers("rounded", group, "float16")
-                    with unroll(group) as i:
-                        store(rounded, i, stager.values[at + i].astype("float16"))
-                    store(
-                        self.memory, lanes(self._at(half, first + line, k), group), rounded[lanes(0, group)]
-                    )
-
-        double_buffered(ceil_div(p.depth, tile.depth), [left, right], deposit, self._accumulate)
+        tile, p = T.meta_var((self.tile, self.p))
+        for i in T.unroll(self.down * self.across):
+            T.tvm_fill_fragment(self.sums.data, *_FRAGMENT, i, ZERO)
+        left = T.meta_var(self._stager(p.left, self.row, tile.rows))
+        right = T.meta_var(self._stager(p.right, self.column, tile.columns))
+        double_buffered(ceil_div(p.depth, tile.depth), left, right, self._deposit, self._accumulate)
         self._finish()
 
-    def _accumulate(self, half: Dim) -> None:
-        a = _fragments("a", self.down, "float16", "matrix_a")
-        b = _fragments("b", self.across, "float16", "matrix_b")
-        sides = (
-            (a, self.down, self.y * self.down * _SIDE, "row_major"),
-            (b, self.across, self.tile.rows + self.x * self.across * _SIDE, "col_major"),
-        )
-        with unroll(self.tile.depth // _SIDE) as step:
-            for fragments, count, first, layout in sides:
-                with unroll(count) as i:
-                    start = self.memory.access_ptr(
-                        "r", offset=self._at(half, first + i * _SIDE, step * _SIDE)
-                    )
-                    T.evaluate(
-                        T.tvm_load_matrix_sync(fragments.data, *_FRAGMENT, i, start, self.pitch, layout)
-                    )
-            with unroll(self.down) as i, unroll(self.across) as j:
-                sums = self.sums.data, i * self.across + j
-                T.evaluate(T.tvm_mma_sync(*sums, a.data, i, b.data, j, *sums))
+    def _deposit(self, left: Stager, right: Stager, half: Dim) -> None:
+        for stager, first in ((left, 0), (right, self.tile.rows)):
+            for line, k, at in stager.groups:
+                self._round(stager.values, at, stager.operand.group, self._at(half, first + line, k))
 
+    @T.inline
+    def _round(self, values: Buffer, at: int, count: int, place: Expr) -> None:
+        rounded = T.alloc_local((count,), "float16")
+        for i in T.unroll(count):
+            rounded[i] = values[at + i].astype("float16")
+        self.memory[lanes(place, count)] = rounded[lanes(0, count)]
+
+    @T.inline
+    def _accumulate(self, half: Dim) -> None:
+        a, b = _fragments(self.down, "float16", "matrix_a"), _fragments(self.across, "float16", "matrix_b")
+        for step in T.unroll(self.tile.depth // _SIDE):
+            for i in T.unroll(self.down):
+                self._load(a, i, half, (self.y * self.down + i) * _SIDE, step, "row_major")
+            for j in T.unroll(self.across):
+                self._load(b, j, half, self.tile.rows + (self.x * self.across + j) * _SIDE, step, "col_major")
+            for i in T.unroll(self.down):
+                for j in T.unroll(self.across):
+                    sums = T.meta_var((self.sums.data, i * self.across + j))
+                    T.tvm_mma_sync(*sums, a.data, i, b.data, j, *sums)
+
+    def _load(self, fragments: Buffer, i: Expr, half: Dim, line: Expr, step: Expr, layout: str) -> Expr:
+        start = self.memory.access_ptr("r", offset=self._at(half, line, step * _SIDE))
+        return T.tvm_load_matrix_sync(fragments.data, *_FRAGMENT, i, start, self.pitch, layout)
+
+    @T.inline
     def _finish(self) -> None:
         """Which lane holds which sum is unspecified, so they pass through shared memory, band by band."""
-        tile = self.tile
-        rows, pitch = tile.warps[0] * _SIDE, tile.columns + 8
-        band = T.decl_buffer([rows * pitch], "float32", data=self.memory.data, scope="shared")
-        with unroll(self.down) as i:
-            with unroll(self.across) as j:
-                start = T.address_of(band[(self.y * pitch + self.x * self.across + j) * _SIDE])
-                index = i * self.across + j
-                T.evaluate(
-                    T.tvm_store_matrix_sync(self.sums.data, *_FRAGMENT, index, start, pitch, "row_major")
+        tile, rows, pitch = T.meta_var((self.tile, self.tile.warps[0] * _SIDE, self.tile.columns + 8))
+        band = T.decl_buffer((rows, pitch), "float32", data=self.memory.data, scope="shared")
+        for i in T.unroll(self.down):
+            for j in T.unroll(self.across):
+                start = T.meta_var(T.address_of(band[self.y * _SIDE, (self.x * self.across + j) * _SIDE]))
+                T.tvm_store_matrix_sync(
+                    self.sums.data, *_FRAGMENT, i * self.across + j, start, pitch, "row_major"
                 )
             barrier()
-            with loop(rows * tile.columns // (QUAD * tile.threads)) as turn:
-                at, sums = (turn * tile.threads + self.thread) * QUAD, registers("sums", QUAD)
-                line, column = at // tile.columns, at % tile.columns
-                store(sums, lanes(0), band[lanes(line * pitch + column)])
-                row = (line // _SIDE * self.down + i) * _SIDE + line % _SIDE
+            for turn in T.serial(rows * tile.columns // (QUAD * tile.threads)):
+                at, sums = T.meta_var(((turn * tile.threads + self.thread) * QUAD, T.alloc_local((QUAD,))))
+                line, column = T.meta_var((at // tile.columns, at % tile.columns))
+                sums[lanes(0)] = band[line, lanes(column)]
+                row = T.meta_var((line // _SIDE * self.down + i) * _SIDE + line % _SIDE)
                 self.p.finish(self.batch, self.row + row, self.column + column, lambda j: sums[j])
             barrier()

@@ -6,14 +6,14 @@ from typing import Any
 import tvm
 
 from relaxkit.tir_kernels.cuda.access import Writer
-from relaxkit.tir_kernels.cuda.builder import Kernel, either
 from relaxkit.tir_kernels.cuda.float_tiles import FLOAT_TILES, FloatTile
 from relaxkit.tir_kernels.cuda.half_tiles import HALF_TILES, HalfTile
 from relaxkit.tir_kernels.cuda.operands import Matrices, Patches
 from relaxkit.tir_kernels.cuda.product import Problem, multiply_rows
-from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS, first_that_suits
+from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS, T, first_that_suits
 from relaxkit.tir_kernels.dims import Shape, is_static, product, same
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
+from relaxkit.tir_kernels.script import as_module, flat
 from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 
@@ -36,14 +36,14 @@ def linear(
     """
     depth = x.shape[-1]
     weights = View.of((columns * parts, depth), dtype)
-    with Kernel() as kernel:
-        left = Matrices(kernel.input("x", x.base), x)
-        right = Matrices(kernel.input("weights", weights.base, dtype), weights)
-        writer = Writer(
-            epilogue, kernel.operands(epilogue.operands), kernel.output("out", out_shape), columns
-        )
-        _multiply(Problem(left, right, 1, product(x.shape[:-1]), columns * parts, depth, writer, parts))
-    return kernel.module
+    writer, rows = Writer(epilogue, columns), product(x.shape[:-1])
+
+    @T.prim_func(s_tir=True)
+    def main(a: T.Buffer(x.base), b: T.Buffer(weights.base, dtype), out: T.Buffer(out_shape)) -> None:
+        left, right = T.meta_var((Matrices(flat(a), x), Matrices(flat(b), weights)))
+        _multiply(Problem(left, right, 1, rows, columns * parts, depth, writer, flat(out), parts))
+
+    return as_module(main, writer)
 
 
 def matmul(a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE) -> tvm.IRModule:
@@ -60,14 +60,16 @@ def matmul(a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE)
         batch = [y if same(x, 1) else x for x, y in zip(*shapes, strict=True)]
         a, b = (view.broadcast_to((*batch, *view.shape[-2:])) for view in (a, b))
     rows = a.shape[-2] if batched else product(a.shape[:-1])
-    with Kernel() as kernel:
-        left = Matrices(kernel.input("a", a.base), a, batched)
-        right = Matrices(kernel.input("b", b.base), b.swap_last_axes(), batched)
-        writer = Writer(
-            epilogue, kernel.operands(epilogue.operands), kernel.output("out", out_shape), columns
+    writer = Writer(epilogue, columns)
+
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer(a.base), y: T.Buffer(b.base), out: T.Buffer(out_shape)) -> None:
+        left, right = T.meta_var(
+            (Matrices(flat(x), a, batched), Matrices(flat(y), b.swap_last_axes(), batched))
         )
-        _multiply(Problem(left, right, product(batch), rows, columns, depth, writer))
-    return kernel.module
+        _multiply(Problem(left, right, product(batch), rows, columns, depth, writer, flat(out)))
+
+    return as_module(main, writer)
 
 
 def conv(window: Window, epilogue: Epilogue = NO_EPILOGUE, dtype: str = "float32") -> tvm.IRModule:
@@ -78,19 +80,26 @@ def conv(window: Window, epilogue: Epilogue = NO_EPILOGUE, dtype: str = "float32
     w = window
     columns, depth = w.out_channels // w.groups, product(w.kernel) * w.channels // w.groups
     weights = View.of((w.groups, columns, depth), dtype)
-    with Kernel() as kernel:
-        left = Patches(kernel.input("x", w.in_shape), w)
-        right = Matrices(kernel.input("weights", weights.base, dtype), weights, batched=True)
-        operands = kernel.operands(epilogue.operands)
-        writer = Writer(epilogue, operands, kernel.output("out", w.out_shape), w.out_channels)
-        rows = product([w.batch, *w.out_size])
-        _multiply_tiles(Problem(left, right, w.groups, rows, columns, depth, writer, side_by_side=True))
-    return kernel.module
+    writer, rows = Writer(epilogue, w.out_channels), product([w.batch, *w.out_size])
+
+    @T.prim_func(s_tir=True)
+    def main(
+        x: T.Buffer(w.in_shape), taps: T.Buffer(weights.base, dtype), out: T.Buffer(w.out_shape)
+    ) -> None:
+        left, right = T.meta_var((Patches(flat(x), w), Matrices(flat(taps), weights, batched=True)))
+        _multiply_tiles(
+            Problem(left, right, w.groups, rows, columns, depth, writer, flat(out), side_by_side=True)
+        )
+
+    return as_module(main, writer)
 
 
+@T.inline
 def _multiply(p: Problem) -> None:
-    for few in either(p.right.along_depth and p.rows <= _FEW_ROWS):
-        (multiply_rows if few else _multiply_tiles)(p)
+    if p.right.along_depth and p.rows <= _FEW_ROWS:
+        multiply_rows(p)
+    else:
+        _multiply_tiles(p)
 
 
 def _multiply_tiles(p: Problem) -> None:
@@ -105,5 +114,4 @@ def _multiply_tiles(p: Problem) -> None:
         )
 
     tiles: Sequence[FloatTile | HalfTile] = HALF_TILES if p.right.dtype == "float16" else FLOAT_TILES
-    for tile in first_that_suits(tiles, suits):
-        tile.multiply(p)
+    first_that_suits(tiles, suits, lambda tile: tile.multiply(p))

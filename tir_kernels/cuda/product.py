@@ -1,29 +1,24 @@
 """The loop that every tiled product shares, and the product of a few rows, which needs no tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tvm import tirx
-
 from relaxkit.tir_kernels.cuda.access import Group, Writer
-from relaxkit.tir_kernels.cuda.builder import store, when
 from relaxkit.tir_kernels.cuda.operands import Operand
 from relaxkit.tir_kernels.cuda.threads import (
     QUAD,
     WARP,
+    T,
     across_lanes,
     barrier,
     filled,
     launch,
-    loop,
     narrow,
-    registers,
     split,
-    unroll,
     wide,
 )
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, product
-from relaxkit.tir_kernels.script import Expr
+from relaxkit.tir_kernels.script import Buffer, Expr
 
 # Blocks go down this many tiles before they move right, so that those in flight share L2.
 _BAND = 8
@@ -47,6 +42,7 @@ class Problem:
     columns: Dim
     depth: Dim
     writer: Writer
+    out: Buffer
     parts: int = 1
     side_by_side: bool = False
 
@@ -61,15 +57,25 @@ class Problem:
         column, row = split(within, [across, least(narrow(down) - band * _BAND, _BAND)])
         return batch, wide(band * _BAND + row) * rows, wide(column) * columns
 
+    @T.inline
     def finish(self, batch: Dim, row: Dim, column: Dim, sums: Group, count: int = QUAD) -> None:
         """Store the results of `count` neighbouring sums, as far as they lie inside the product."""
-        parts, width = self.parts, self.columns // self.parts
-        results = [lambda lane, part=part: sums(lane * parts + part) for part in range(parts)]
-        with when(row < self.rows):
+        parts, width, writer = T.meta_var((self.parts, self.columns // self.parts, self.writer))
+        results = T.meta_var([lambda lane, part=part: sums(lane * parts + part) for part in range(parts)])
+        if row < self.rows:
             if self.side_by_side:
-                self.writer(row, wide(batch) * width + column, count, results, wide(batch + 1) * width)
+                writer.write(
+                    self.out, row, wide(batch) * width + column, count, results, wide(batch + 1) * width
+                )
             else:
-                self.writer(wide(batch) * self.rows + row, column // parts, count // parts, results)
+                writer.write(
+                    self.out,
+                    wide(batch) * self.rows + row,
+                    column // parts,
+                    count // parts,
+                    results,
+                    writer.columns,
+                )
 
 
 class Stager:
@@ -91,7 +97,7 @@ class Stager:
         lines, self.depth = size
         self.operand = operand
         count = lines * self.depth // (operand.group * threads)
-        self.values = registers("staged", count * operand.group, operand.dtype)
+        self.values = T.alloc_local((count * operand.group,), operand.dtype)
         # Each group's line, its depth, and where in `values` it arrives.
         self.groups = [(*place(i * threads + thread), i * operand.group) for i in range(count)]
         self._fetches = [operand.line(batch, first + line, self.depth) for line, _, _ in self.groups]
@@ -101,55 +107,59 @@ class Stager:
             fetch(step * self.depth + k, self.values, at)
 
 
+@T.inline
 def double_buffered(
-    steps: Dim, stagers: Sequence[Stager], deposit: Callable[[Dim], None], compute: Callable[[Dim], None]
+    steps: Dim, left: Stager, right: Stager, deposit: Callable[..., None], compute: Callable[[Dim], None]
 ) -> None:
     """While one half of shared memory is multiplied, the next tiles are on their way to the other half.
 
-    `deposit` and `compute` are told which half. One barrier serves each step.
+    `deposit(left, right, half)` and `compute(half)` are told which half. One barrier serves each step.
     """
-    steps = narrow(steps)
-    with when(steps > 0):
-        for stager in stagers:
-            stager.fetch(0)
-        deposit(0)
+    if steps > 0:
+        left.fetch(0)
+        right.fetch(0)
+        deposit(left, right, 0)
     barrier()
-    with loop(steps) as step:
-        with when(step + 1 < steps):
-            for stager in stagers:
-                stager.fetch(step + 1)
+    for step in T.serial(narrow(steps)):
+        if step + 1 < narrow(steps):
+            left.fetch(step + 1)
+            right.fetch(step + 1)
         compute(step % 2)
-        with when(step + 1 < steps):
-            deposit(1 - step % 2)
+        if step + 1 < narrow(steps):
+            deposit(left, right, 1 - step % 2)
         barrier()
 
 
+@T.inline
 def multiply_rows(p: Problem) -> None:
     """One warp for each result. Memory bounds it: each warp streams a line of weights, 16 bytes a lane."""
-    group, results = p.right.group, p.columns // p.parts
-    stride = WARP * group
-    ahead = min(_LOADS_AHEAD, ceil_div(p.depth, stride) or 1) if is_static(p.depth) else _LOADS_AHEAD
+    group, stride = T.meta_var((p.right.group, WARP * p.right.group))
+    turns = T.meta_var(ceil_div(p.depth, stride))
+    ahead = T.meta_var(min(_LOADS_AHEAD, max(turns, 1)) if is_static(turns) else _LOADS_AHEAD)
     # Rows are innermost, so that all but the first find the weights in L2.
-    extents = [p.batches, ceil_div(results, _WARPS_PER_BLOCK), p.rows]
-    with launch(product(extents), _WARPS_PER_BLOCK * WARP) as (block, thread):
-        batch, columns, row = split(block, extents)
-        column, lane = (wide(columns) * _WARPS_PER_BLOCK + thread // WARP) * p.parts, thread % WARP
-        left = p.left.line(batch, row, ahead * stride)
-        rights = [p.right.line(batch, column + part, ahead * stride) for part in range(p.parts)]
-        sums = filled("sums", p.parts)
-        with loop(ceil_div(p.depth, ahead * stride)) as step:
-            x = registers("x", ahead * group)
-            weights = [registers("weights", ahead * group, p.right.dtype) for _ in rights]
-            with unroll(ahead) as i:
-                k = (step * ahead + i) * stride + lane * group
-                for right, values in zip(rights, weights, strict=True):
-                    right(k, values, i * group)
-                for quad in range(0, group, QUAD):
-                    left(k + quad, x, i * group + quad)
-            with unroll(ahead * group) as i:
-                for part, values in enumerate(weights):
-                    store(sums, part, x[i] * values[i].astype("float32") + sums[part])
-        for part in range(p.parts):
-            store(sums, part, across_lanes(sums[part], tirx.Add))
-        with when(lane == 0):
+    grid = T.meta_var([p.batches, ceil_div(p.columns // p.parts, _WARPS_PER_BLOCK), p.rows])
+    with launch(product(grid), _WARPS_PER_BLOCK * WARP) as (block, thread):
+        batch, columns, row = T.meta_var(split(block, grid))
+        column, lane = T.meta_var(
+            ((wide(columns) * _WARPS_PER_BLOCK + thread // WARP) * p.parts, thread % WARP)
+        )
+        left = T.meta_var(p.left.line(batch, row, ahead * stride))
+        rights = T.meta_var([p.right.line(batch, column + part, ahead * stride) for part in range(p.parts)])
+        sums = filled((p.parts,))
+        for step in T.serial(narrow(ceil_div(p.depth, ahead * stride))):
+            x = T.alloc_local((ahead * group,))
+            weights = T.alloc_local((p.parts * ahead * group,), p.right.dtype)
+            for i in T.unroll(ahead):
+                k = T.meta_var((step * ahead + i) * stride + lane * group)
+                rights[0](k, weights, i * group)
+                if p.parts == 2:
+                    rights[1](k, weights, (ahead + i) * group)
+                for quad in T.unroll(group // QUAD):
+                    left(k + quad * QUAD, x, i * group + quad * QUAD)
+            for i in T.unroll(ahead * group):
+                for part in T.unroll(p.parts):
+                    sums[part] += x[i] * weights[part * ahead * group + i].astype("float32")
+        for part in T.unroll(p.parts):
+            sums[part] = across_lanes(sums[part], T.Add)
+        if lane == 0:
             p.finish(batch, wide(row), column, lambda i: sums[i], p.parts)

@@ -3,34 +3,32 @@
 A row that fits in registers is read from memory once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm import tirx
 
 from relaxkit.tir_kernels.cuda.access import Writer
-from relaxkit.tir_kernels.cuda.builder import Kernel, serial, store, when
 from relaxkit.tir_kernels.cuda.threads import (
     LOWEST,
     QUAD,
     WARP,
     ZERO,
-    Register,
+    T,
     across_block,
     across_lanes,
+    filled,
     first_that_suits,
     is_multiple,
     lanes,
     launch,
     narrow,
-    registers,
-    unroll,
     wide,
 )
 from relaxkit.tir_kernels.dims import Dim, Shape, as_expr, ceil_div, is_static, most, product
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Buffer, Expr
+from relaxkit.tir_kernels.script import Buffer, Expr, as_module, flat, name_buffers
 from relaxkit.tir_kernels.vector_math import let
 
 _ROWS_PER_BLOCK = 4
@@ -58,68 +56,82 @@ class _Row:
         self.turns = ceil_div(
             length if is_static(length) or not team.held else team.held * team.threads, team.threads * count
         )
+        self.values = T.alloc_local((max(self.turns, 1) if team.held else 1, count))
+        name_buffers(self)
         if team.held:
-            self.values = registers("row", max(self.turns, 1) * count)
-            for first, at in self._places():
-                self._load(first, at)
+            self._each(lambda *_: None, loads=True)
 
-    def _places(self) -> Iterator[tuple[Expr, Expr]]:
-        with (unroll if self.team.held else serial)(self.turns) as turn:
-            first = (turn * self.team.threads + self.member) * self.count
-            with when(first < (narrow(self.length) if self.team.held else self.length)):
-                yield first, turn * self.count if self.team.held else 0
-
-    def _load(self, first: Expr, at: Expr) -> None:
-        head, *rest = (x[lanes(self.index * self.length + first, self.count)] for x in self.sources)
-        store(self.values, lanes(at, self.count), sum(rest, head))
-
-    def groups(self) -> Iterator[tuple[Expr, Expr]]:
-        """A loop over the share: each group's first column, and where in `values` it is."""
-        for first, at in self._places():
-            if not self.team.held:
-                self.values = registers("group", self.count)
-                self._load(first, at)
-            yield first, at
+    @T.inline
+    def _each(self, visit: Callable[[Expr, Dim], None], loads: bool = False) -> None:
+        """Give `visit` each group's first column, and its row of `values`."""
+        team, count = T.meta_var((self.team, self.count))
+        for turn in T.unroll(self.turns) if team.held > 0 else T.serial(as_expr(self.turns)):
+            first, slot = T.meta_var(
+                ((turn * team.threads + self.member) * count, turn if team.held > 0 else 0)
+            )
+            if first < (narrow(self.length) if team.held > 0 else self.length):
+                if loads or team.held == 0:
+                    parts = T.meta_var(
+                        [x[lanes(self.index * self.length + first, count)] for x in self.sources]
+                    )
+                    self.values[slot, lanes(0, count)] = sum(parts[1:], parts[0])
+                visit(first, slot)
 
     def apply(self, change: Callable[[Expr], Expr]) -> Callable[[Expr], Expr]:
         """Change the row if it is held. Returns what later passes must still apply."""
+
+        @T.inline
+        def visit(_: Expr, slot: Dim) -> None:
+            for i in T.unroll(self.count):
+                self.values[slot, i] = change(self.values[slot, i])
+
         if not self.team.held:
             return change
-        for _, at in self.groups():
-            with unroll(self.count) as i:
-                store(self.values, at + i, change(self.values[at + i]))
+        self._each(visit)
         return lambda x: x
 
     def reduce(
         self, combine: Callable[[Expr, Expr], Expr], initial: Expr, term: Callable[[Expr], Expr]
     ) -> Expr:
-        partial = Register("partial", initial)
-        for _, at in self.groups():
-            with unroll(self.count) as i:
-                partial.set(combine(partial.get(), term(self.values[at + i])))
-        if self.team.threads == WARP:
-            return across_lanes(partial.get(), combine)
-        return across_block(partial.get(), combine, self.member, self.team.threads)
+        partial = filled((1,), initial)
 
-    def write(self, writer: Writer, result: Callable[[Expr], Expr]) -> None:
+        @T.inline
+        def visit(_: Expr, slot: Dim) -> None:
+            for i in T.unroll(self.count):
+                partial[0] = combine(partial[0], term(self.values[slot, i]))
+
+        self._each(visit)
+        if self.team.threads == WARP:
+            return across_lanes(partial[0], combine)
+        return across_block(partial[0], combine, self.member, self.team.threads)
+
+    def write(self, writer: Writer, out: Buffer, result: Callable[[Expr], Expr]) -> None:
         """The writer's rows may be shorter than this one."""
-        columns = most(writer.columns, 1)
-        for first, at in self.groups():
-            row, column = self.index, wide(first)
+
+        def visit(first: Expr, slot: Dim) -> None:
+            row, column, columns = self.index, wide(first), most(writer.columns, 1)
             if writer.columns is not self.length:
                 row, column = row * (self.length // columns) + column // columns, column % columns
-            writer(row, column, self.count, [lambda i, at=at: result(self.values[at + i])])
+            writer.write(
+                out, row, column, self.count, [lambda i: result(self.values[slot, i])], writer.columns
+            )
+
+        self._each(visit)
 
 
-def _each_row(sources: Sequence[Buffer], shape: Shape, axes: int) -> Iterator[_Row]:
+def _each_row(sources: Sequence[Buffer], shape: Shape, axes: int, work: Callable[[_Row], None]) -> None:
     rows, length = product(shape[:-axes]), product(shape[-axes:]) if axes > 1 else shape[-1]
     count = QUAD if is_multiple(shape[-1], QUAD) else 1
-    for team in first_that_suits(_TEAMS, lambda team: length <= team.threads * team.held):
-        together = _ROWS_PER_BLOCK if team.threads == WARP else 1
+
+    @T.inline
+    def run(team: _Team) -> None:
+        together = T.meta_var(_ROWS_PER_BLOCK if team.threads == WARP else 1)
         with launch(ceil_div(rows, together), together * team.threads) as (block, thread):
-            index = wide(block) * together + thread // team.threads
-            with when(together == 1 or index < rows):
-                yield _Row(team, sources, index, thread % team.threads, length, count)
+            index = T.meta_var(wide(block) * together + thread // team.threads)
+            if together == 1 or index < rows:
+                work(_Row(team, sources, index, thread % team.threads, length, count))
+
+    first_that_suits(_TEAMS, lambda team: length <= team.threads * team.held, run)
 
 
 def norm(
@@ -136,40 +148,40 @@ def norm(
 
     The variance is taken around the mean, so a large mean does not cancel it.
     """
-    with Kernel() as kernel:
-        sources, operands = (
-            [kernel.input(f"x{i}", shape) for i in range(addends)],
-            kernel.operands(epilogue.operands),
-        )
-        total = Writer(NO_EPILOGUE, [], kernel.output("sum", shape), shape[-1]) if keep_sum else None
-        writer = Writer(epilogue, operands, kernel.output("out", out_shape), shape[-1])
-        for row in _each_row(sources, shape, axes):
-            if total:
-                row.write(total, lambda x: x)
-            _normalize(row, writer, epsilon, centre)
-    return kernel.module
+    writer, length = Writer(epilogue, shape[-1]), as_expr(product(shape[-axes:])).astype("float32")
 
+    @T.inline
+    def normalize(sums: Buffer, out: Buffer, row: _Row) -> None:
+        if keep_sum:
+            row.write(Writer(NO_EPILOGUE, shape[-1]), sums, lambda x: x)
+        mean = row.reduce(T.Add, ZERO, lambda x: x) / length if centre else ZERO
+        squares = row.reduce(T.Add, ZERO, lambda x: let(x - mean, lambda d: d * d))
+        scale = 1.0 / T.sqrt(squares / length + epsilon)
+        row.write(writer, out, lambda x: (x - mean) * scale)
 
-def _normalize(row: _Row, writer: Writer, epsilon: float, centre: bool) -> None:
-    length = as_expr(row.length).astype("float32")
-    mean = Register("mean", row.reduce(tirx.Add, ZERO, lambda x: x) / length).get() if centre else ZERO
-    squares = row.reduce(tirx.Add, ZERO, lambda x: let(x - mean, lambda d: d * d))
-    scale = Register("scale", 1.0 / tirx.sqrt(squares / length + epsilon)).get()
-    row.write(writer, lambda x: (x - mean) * scale)
+    @T.prim_func(s_tir=True)
+    def main(
+        a: T.Buffer(shape), b: T.Buffer(shape), total: T.Buffer(shape), out: T.Buffer(out_shape)
+    ) -> None:
+        work = T.meta_var(functools.partial(normalize, flat(total) if keep_sum else None, flat(out)))
+        _each_row([flat(a), flat(b)] if addends > 1 else [flat(a)], shape, axes, work)
+
+    unused = ["b"] * (addends == 1) + ["total"] * (not keep_sum)
+    return as_module(main, writer, outputs=1 + keep_sum, without=unused)
 
 
 def softmax(shape: Shape) -> tvm.IRModule:
     """main(x, out): softmax along the last axis."""
-    with Kernel() as kernel:
-        source = kernel.input("x", shape)
-        writer = Writer(NO_EPILOGUE, [], kernel.output("out", shape), shape[-1])
-        for row in _each_row([source], shape, 1):
-            _soften(row, writer)
-    return kernel.module
 
+    @T.inline
+    def soften(out: Buffer, row: _Row) -> None:
+        largest = row.reduce(T.Max, LOWEST, lambda x: x)
+        weight = T.meta_var(row.apply(lambda x: T.exp(x - largest)))
+        scale = 1.0 / row.reduce(T.Add, ZERO, weight)
+        row.write(Writer(NO_EPILOGUE, shape[-1]), out, lambda x: weight(x) * scale)
 
-def _soften(row: _Row, writer: Writer) -> None:
-    largest = row.reduce(tirx.Max, LOWEST, lambda x: x)
-    weight = row.apply(lambda x: tirx.exp(x - largest))
-    scale = Register("scale", 1.0 / row.reduce(tirx.Add, ZERO, weight)).get()
-    row.write(writer, lambda x: weight(x) * scale)
+    @T.prim_func(s_tir=True)
+    def main(x: T.Buffer(shape), out: T.Buffer(shape)) -> None:
+        _each_row([flat(x)], shape, 1, functools.partial(soften, flat(out)))
+
+    return as_module(main)

@@ -1,18 +1,19 @@
-"""Launches, barriers, shuffles and on-chip memory, as words for `builder.Kernel`.
+"""Launches, barriers, shuffles and on-chip memory, as words for TVMScript.
 
 Indices within a block are int32, which is what a GPU computes in. Offsets into tensors are int64.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tvm import tirx
 from tvm.sym import Analyzer
-from tvm.tirx.script import builder as T
 
-from relaxkit.tir_kernels.cuda.builder import either, named, store, when
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same
+from relaxkit.tir_kernels.parser import ON_GPU as T
+from relaxkit.tir_kernels.parser import variable
 from relaxkit.tir_kernels.script import Buffer, Expr
 
 Choice = TypeVar("Choice")
@@ -42,28 +43,12 @@ def is_multiple(value: Dim, factor: int) -> bool:
     return known.coeff % factor == 0 and known.base % factor == 0
 
 
-class Register:
-    """A scalar of one thread that can be assigned."""
-
-    def __init__(self, name: str, value: Expr) -> None:
-        self._cell = registers(name, 1, str(value.ty.dtype))
-        self.set(value)
-
-    def set(self, value: Expr) -> None:
-        store(self._cell, 0, value)
-
-    def get(self) -> Expr:
-        return self._cell[0]
-
-
 def keep(name: str, value: Dim, multiple: int = 1) -> Dim:
     """Compute a value once, without losing sight of what it is a multiple of."""
     value = as_dim(value)
     if isinstance(value, int | tirx.Var):
         return value
-    return (
-        Register(name, value).get() if multiple == 1 else Register(name, value // multiple).get() * multiple
-    )
+    return variable(name, value, "local") if multiple == 1 else keep(name, value // multiple) * multiple
 
 
 def split(index: Expr, extents: Sequence[Dim]) -> list[Dim]:
@@ -84,7 +69,7 @@ def launch(blocks: Dim, threads: int, lean: bool = False) -> Iterator[tuple[Expr
     A `lean` kernel must leave registers for a second block on its multiprocessor. The others may take all
     that they need: told nothing, nvcc spills a few whenever one more block then fits.
     """
-    with when(as_expr(blocks) > 0):
+    with T.If(as_expr(blocks) > 0), T.Then():
         with T.launch_thread("blockIdx.x", max(blocks, 1) if is_static(blocks) else narrow(blocks)) as block:
             with T.launch_thread("threadIdx.x", threads) as thread:
                 # TVM is to add no barriers of its own, and to leave unrolling to nvcc.
@@ -93,41 +78,21 @@ def launch(blocks: Dim, threads: int, lean: bool = False) -> Iterator[tuple[Expr
                         yield block, thread
 
 
-def first_that_suits(choices: Sequence[Choice], suits: Callable[[Choice], Any]) -> Iterator[Choice]:
-    """`for choice in first_that_suits(...):` writes a launch for each choice that the host may make.
-
-    The last choice serves if no other does.
-    """
-    if len(choices) == 1:
-        yield choices[0]
-        return
-    for holds in either(suits(choices[0])):
-        yield from choices[:1] if holds else first_that_suits(choices[1:], suits)
+@T.inline
+def first_that_suits(choices: Sequence[Choice], suits: Callable[[Choice], Any], run: Callable) -> None:
+    """The host runs the first choice that suits the sizes of the call, or else the last."""
+    if len(choices) == 1 or suits(choices[0]):
+        run(choices[0])
+    else:
+        first_that_suits(choices[1:], suits, run)
 
 
-def loop(extent: Dim) -> Any:
-    return T.serial(narrow(extent))
-
-
-def unroll(extent: int) -> Any:
-    """A loop whose index may address registers."""
-    return T.unroll(extent)
-
-
-def registers(name: str, size: int, dtype: str = "float32") -> Buffer:
-    return named(name, T.alloc_buffer([size], dtype, scope="local"))
-
-
-def filled(name: str, size: int, value: Expr = ZERO) -> Buffer:
-    buffer = registers(name, size)
-    with unroll(size) as i:
-        store(buffer, i, value)
+def filled(shape: Sequence[int], value: Expr = ZERO) -> Buffer:
+    """Registers that all start with one value."""
+    buffer = T.alloc_local(shape)
+    with T.unroll(math.prod(shape)) as i:
+        T.buffer_store(buffer, value, [i // shape[1], i % shape[1]] if len(shape) > 1 else [i])
     return buffer
-
-
-def shared(name: str, size: int, dtype: str = "float32", dynamic: bool = False) -> Buffer:
-    """Memory for the whole block. More than 48 KiB must be `dynamic`."""
-    return named(name, T.alloc_buffer([size], dtype, scope="shared.dyn" if dynamic else "shared"))
 
 
 def lanes(start: Dim, count: int = QUAD) -> Expr:
@@ -136,36 +101,41 @@ def lanes(start: Dim, count: int = QUAD) -> Expr:
     return start if count == 1 else tirx.Ramp(start, tirx.const(1, str(start.ty.dtype)), count)
 
 
-def barrier() -> None:
-    T.evaluate(T.call_extern("void", "__syncthreads"))
+def barrier() -> Expr:
+    return T.call_extern("void", "__syncthreads")
 
 
 def any_in_block(vote: Expr) -> Expr:
     """A barrier that also tells every thread whether some thread's vote is not zero."""
-    return Register("any", T.call_extern("int32", "__syncthreads_or", vote)).get() != 0
+    return keep("any", T.call_extern("int32", "__syncthreads_or", vote)) != 0
 
 
 def shuffled(intrinsic: str, value: Expr, lane: int) -> Expr:
     """Another lane's value, by one of CUDA's shuffles. The whole warp must call it."""
     everyone = tirx.const(2**WARP - 1, "uint32")
-    return Register("other", T.call_extern(str(value.ty.dtype), intrinsic, everyone, value, lane)).get()
+    return keep("other", T.call_extern(str(value.ty.dtype), intrinsic, everyone, value, lane))
 
 
 def across_lanes(value: Expr, combine: Callable[[Expr, Expr], Expr], width: int = WARP) -> Expr:
     """Combine a value over each `width` neighbouring lanes, for all of them. The whole warp must call it."""
-    result = Register("reduced", value)
+    value = keep("reduced", value)
     for step in range(width.bit_length() - 1):
-        result.set(combine(result.get(), shuffled("__shfl_xor_sync", result.get(), 1 << step)))
-    return result.get()
+        value = keep("reduced", combine(value, shuffled("__shfl_xor_sync", value, 1 << step)))
+    return value
 
 
 def across_block(value: Expr, combine: Callable[[Expr, Expr], Expr], thread: Expr, threads: int) -> Expr:
     """Combine a value over the block, for every thread."""
     warps = threads // WARP
-    partial, value = shared("partial", warps), across_lanes(value, combine)
-    with when(thread % WARP == 0):
-        store(partial, thread // WARP, value)
-    barrier()
-    value = across_lanes(partial[thread % warps], combine, warps)
-    barrier()  # TVM may give the next reduction the same memory.
-    return value
+
+    @T.inline
+    def reduce(result: Expr) -> None:
+        partial = T.alloc_buffer((warps,), scope="shared")
+        if thread % WARP == 0:
+            partial[thread // WARP] = result
+        barrier()
+        result = across_lanes(partial[thread % warps], combine, warps)
+        barrier()  # TVM may give the next reduction the same memory.
+
+    reduce(result := keep("reduced", across_lanes(value, combine)))
+    return result
