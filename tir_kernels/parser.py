@@ -8,8 +8,10 @@ import ast
 import contextlib
 import functools
 import inspect
+import linecache
 import math
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -29,6 +31,8 @@ from relaxkit.tir_kernels.dims import as_expr
 
 # TVMScript gives these a meaning of its own.
 _SPECIAL = ast.BoolOp | ast.Not | ast.Compare | ast.IfExp | ast.Slice
+_compiled: dict[str, CodeType] = {}
+_reading = threading.Lock()
 
 
 def registers(shape: Sequence[int], dtype: str = "float32") -> Any:
@@ -50,19 +54,44 @@ def variable(name: str, value: Any, scope: str = "global") -> Any:
 
 
 @functools.cache
-def _read(code: CodeType) -> tuple[Source, doc.FunctionDef]:
-    source = Source(code)
-    return source, source.as_ast().body[0]
+def _file(path: str) -> tuple[Source, dict[int, ast.FunctionDef]]:
+    """A file's text for error messages, and its functions by the line on which they start."""
+    source = Source("".join(linecache.getlines(path)))
+    source.source_name, functions, pending = path, {}, list[ast.AST](ast.parse(source.source).body)
+    for node in pending:
+        pending += getattr(node, "body", []) + getattr(node, "orelse", [])
+        if isinstance(node, ast.FunctionDef) and node.decorator_list:
+            functions[node.decorator_list[0].lineno] = node
+    return source, functions
 
 
-def _compiled(node: doc.AST) -> CodeType | None:
-    """An expression's code, if it means what it does in Python."""
-    if not hasattr(node, "compiled"):
-        tree = doc.from_doc(node)
-        is_plain = isinstance(tree, ast.expr) and not any(isinstance(n, _SPECIAL) for n in ast.walk(tree))
-        is_plain = is_plain and not isinstance(tree, ast.Starred)
-        node.compiled = compile(ast.unparse(tree), "<TVMScript>", "eval") if is_plain else None
-    return node.compiled
+@functools.cache
+def _read(code: CodeType, path: str) -> SimpleNamespace:
+    """A function's `body`, as the parser takes it."""
+    with _reading:
+        definition = _file(path)[1][code.co_firstlineno]
+        return SimpleNamespace(body=[doc.to_doc(_Compiler().visit(node)) for node in definition.body])
+
+
+class _Compiler(ast.NodeTransformer):
+    """Compiles each expression that means what it does in Python, and leaves a name in its place."""
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            index: Any = self.generic_visit if isinstance(node.slice, ast.Tuple) else self.visit
+            node.value, node.slice = self.visit(node.value), index(node.slice)
+            return node
+        is_value = isinstance(node, ast.expr) and not isinstance(getattr(node, "ctx", None), ast.Store)
+        if not is_value or isinstance(node, ast.Name | ast.Constant | ast.Starred):
+            return self.generic_visit(node)
+        if not isinstance(node, ast.Lambda | ast.ListComp) and any(
+            isinstance(n, _SPECIAL) for n in ast.walk(node)
+        ):
+            return self.generic_visit(node)
+        _compiled[name := f"_expression{len(_compiled)}"] = compile(
+            ast.Expression(node), "<TVMScript>", "eval"
+        )
+        return ast.copy_location(ast.Name(name, ast.Load()), node)
 
 
 def _is_number(value: Any) -> bool:
@@ -71,9 +100,8 @@ def _is_number(value: Any) -> bool:
 
 class _Evaluator(ExprEvaluator):
     def _visit(self, node: Any) -> Any:
-        if isinstance(node, doc.expr) and not isinstance(node, doc.Name | doc.Constant):
-            if code := _compiled(node):
-                return self._add_intermediate_result(eval(code, self.value_table))
+        if isinstance(node, doc.Name) and node.id in _compiled:
+            return self._add_intermediate_result(eval(_compiled[node.id], self.value_table))
         return super()._visit(node)
 
     def _eval_expr(self, node: Any) -> Any:
@@ -86,7 +114,10 @@ class _Parser(Parser):
     scope: str
 
     def eval_expr(self, node: Any, extra_vars: dict[str, Any] | None = None) -> Any:
-        evaluator = _Evaluator(self, {**self.var_table.get(), TIRInline.parser_object_name: self})
+        names = {**self.var_table.get(), TIRInline.parser_object_name: self}
+        if isinstance(node, doc.Name) and node.id in _compiled:
+            return eval(_compiled[node.id], names)
+        evaluator = _Evaluator(self, names)
         return evaluator._eval_expr(evaluator._visit(node))
 
     def eval_assign(self, target: Any, source: Any, bind_value: Any, allow_shadowing: bool = False) -> None:
@@ -113,8 +144,8 @@ class _Parser(Parser):
 
 
 class _Macro(TIRInline):
-    def get_macro_def(self) -> doc.FunctionDef:
-        return _read(self.func.__code__)[1]
+    def get_macro_def(self) -> SimpleNamespace:
+        return _read(self.func.__code__, self.func.__code__.co_filename)
 
     def _find_parser_def(self) -> Parser:
         frame: Any = sys._getframe()
@@ -138,26 +169,26 @@ def _names_in(code: CodeType) -> set[str]:
 def _inline(macro: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(macro)
     def expand(*args: Any, **kwargs: Any) -> None:
-        _Macro(_read(macro.__code__)[0], _captured(macro), macro)(*args, **kwargs)
+        _Macro(_file(macro.__code__.co_filename)[0], _captured(macro), macro)(*args, **kwargs)
 
     return expand
 
 
 def _parse(scope: str, function: Callable[..., None]) -> tirx.PrimFunc:
-    source, definition = _read(function.__code__)
-    parser = _Parser(source, {})
+    code = function.__code__
+    parser = _Parser(_file(code.co_filename)[0], {})
     parser.scope = scope
     # Not `with_dispatch_token`, which changes GlobalVar for every thread.
     parser.dispatch_tokens.append("tirx")
     with IRBuilder() as builder, stock.builder.prim_func(s_tir=True), parser.var_table.with_frame():
-        stock.func_name(definition.name)
+        stock.func_name(function.__name__)
         names = _captured(function)
         for name in inspect.signature(function).parameters:
             kind = function.__annotations__[name]
             names[name] = stock.arg(name, kind if isinstance(kind, tirx.Expr) else kind())
         for name, value in names.items():
             parser.var_table.add(name, value)
-        parser.visit_body(definition.body)
+        parser.visit_body(_read(code, code.co_filename).body)
     return builder.get()
 
 

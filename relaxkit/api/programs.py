@@ -57,6 +57,13 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(youngest, *older)
 
 
+def _age_what_exists() -> None:
+    """Move all objects to the oldest generation, so that a later collection sees only the compile's own."""
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()
+
+
 def _build(
     origin: Origin, options: Options, key: str | None, variant: Variant | None, use_cache: bool
 ) -> tuple[Archive, Any, int]:
@@ -65,6 +72,7 @@ def _build(
         with progress.stage("loading the compiler"):
             import_tvm()
             from relaxkit.compiler.driver import build
+        _age_what_exists()
         with progress.stage("reading the model"):
             source = read()
         unchanged = reader.submit(origin.is_unchanged) if key else None
@@ -97,7 +105,7 @@ def obtain(
     with progress.on_terminal("relaxkit is compiling"), _collecting_seldom():
         archive, jit, size = _build(origin, options, key, variant, use_cache)
         if size > _WORTH_COLLECTING:
-            gc.collect()
+            gc.collect(1)
             native.release_freed_memory()
             native.release_compiler_pages()
     return Compiled(archive, threads, jit, siblings)

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -16,9 +17,27 @@ def import_tvm() -> None:
         with contextlib.ExitStack() as after:
             if "tvm" not in sys.modules and os.environ.get("TVM_USE_RUNTIME_LIB") != "1":
                 after.callback(_start_on_backtraces().join)
+                after.enter_context(_listing_functions_once())
             import tvm  # noqa: F401
     finally:
         sys.excepthook = hook
+
+
+@contextlib.contextmanager
+def _listing_functions_once() -> Iterator[None]:
+    """Each of TVM's modules asks for the names of all its thousands of functions: a fifth of the import."""
+    from tvm_ffi import registry
+
+    stock, listing = (
+        registry.list_global_func_names,
+        registry.get_global_func("ffi.FunctionListGlobalNamesFunctor"),
+    )
+    for_count = functools.cache(lambda _: stock())
+    registry.list_global_func_names = lambda: for_count(listing()(-1))
+    try:
+        yield
+    finally:
+        registry.list_global_func_names = stock
 
 
 def _start_on_backtraces() -> threading.Thread:

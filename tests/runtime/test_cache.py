@@ -14,6 +14,7 @@ from tvm import relax
 import relaxkit
 from relaxkit.base import extensions
 from relaxkit.compiler import driver
+from relaxkit.compiler.sources import origins
 from relaxkit.runtime import native
 from relaxkit.storage import cache
 from tests.runtime.models import WEIGHT, assert_right, encoder, in_new_process, make, write
@@ -157,6 +158,16 @@ def test_a_full_disk(builds, cache_folder):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert added(model) == 3 and not entries(cache_folder)
+
+
+@pytest.mark.parametrize("tick", [-1, 3600])
+def test_a_rewritten_file_is_noticed_by_its_stamp_or_its_content(tick, tmp_path, monkeypatch):
+    monkeypatch.setattr(origins, "_COARSEST_TICK_SECONDS", tick)
+    (path := tmp_path / "model.onnx").write_bytes(b"first")
+    origin = origins.Origin.of(path)
+    assert origin.is_unchanged() and (origin.stamp is None) == (tick > 0)
+    path.write_bytes(b"second")
+    assert not origin.is_unchanged()
 
 
 def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder, tmp_path):

@@ -47,7 +47,10 @@ def multiply_tile(
     sizes |= {name: as_dim(size) for name, size in given.items()}
     # Each form takes time to compile. Layers of many depths share one; attention's short products gain
     # from knowing everything.
-    shared = ("a_segment", "segments", "depth", "accumulate", "ahead_step") if ahead is not None else ()
+    shared: tuple[str, ...] = (
+        ("a_segment", "segments", "depth", "accumulate", "ahead_step") if ahead is not None else ()
+    )
+    shared += ("panel_step", "last_panel") if tile.panels > 1 else ()
     known = tuple((name, size) for name, size in sizes.items() if is_static(size) and name not in shared)
     heights = range(height, height + 1) if is_static(height) else range(1, tile.rows + 1)
     call, names = _routine(_Form(tile, heights, starts is not None, ahead is not None), known)

@@ -1,8 +1,10 @@
 """A model's graph, held apart from its weights so that they are stored once."""
 
+import contextlib
 import hashlib
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from relaxkit.storage import recipes
 from relaxkit.storage.archive import Archive, is_archive
 
 _PART_BYTES = 1 << 20
+_COARSEST_TICK_SECONDS = 3
 
 
 @dataclass
@@ -62,6 +65,15 @@ def file_digest(path: Path) -> str:
         raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    """What any later write to the file changes. None if its clock may not have ticked yet."""
+    with contextlib.suppress(OSError, ValueError):
+        status = path.stat()
+        if time.time() - status.st_ctime > _COARSEST_TICK_SECONDS:
+            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a source comes from. A file's `identity` is known without parsing it or importing onnx."""
@@ -69,6 +81,7 @@ class Origin:
     identity: str
     read: Callable[[], Source]
     path: Path | None = None
+    stamp: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, given: Any) -> "Origin":
@@ -79,7 +92,8 @@ class Origin:
                 raise RelaxkitError(
                     f"{path} is not a source to compile: read a saved model with relaxkit.load"
                 )
-            return cls(file_digest(path), lambda: _take_apart(path), path)
+            stamp = _stamp(path)
+            return cls(file_digest(path), lambda: _take_apart(path), path, stamp)
         source = _take_apart(given)
         return cls(recipes.digest(source.graph), lambda: source)
 
@@ -96,6 +110,8 @@ class Origin:
 
     def is_unchanged(self) -> bool:
         """False if the file was rewritten since its identity was taken."""
+        if self.path and self.stamp and self.stamp == _stamp(self.path):
+            return True
         return not self.path or self.still_has({self.path.name: self.identity})
 
     def still_has(self, files: Mapping[str, str]) -> bool:
