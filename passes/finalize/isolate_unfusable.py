@@ -11,7 +11,8 @@ def IsolateUnfusable() -> tvm.transform.Pass:
     """Mark two kinds of kernel as opaque. Run this between legalization and FuseOps.
 
     FuseTIR fails on a scalar parameter that no buffer's shape mentions, as in a slice that starts at a
-    symbolic offset. And it keeps a bfloat16 intermediate in float32, which drops the model's rounding.
+    symbolic offset, and on the buffers of `te.extern`, whose offsets are such scalars.
+    And it keeps a bfloat16 intermediate in float32, which drops the model's rounding.
     """
     return tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateUnfusable")
 
@@ -21,6 +22,7 @@ def _isolate(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     dims = [dim for buffer in buffers for dim in buffer.shape]
     in_shapes = {var for dim in dims for var in tirx.analysis.undefined_vars(dim)}
     loose = any(not tirx.is_buffer_var(param) and param not in in_shapes for param in kernel.params)
+    loose |= any(isinstance(buffer.ty.elem_offset, tirx.Var) for buffer in buffers)
     rounds = bool(buffers) and buffers[-1].ty.dtype == "bfloat16"
     return kernel.with_attr("op_pattern", _OPAQUE) if loose or rounds else kernel
 

@@ -130,6 +130,12 @@ def test_operator_samples(part):
     assert sum(kind == "compiled" for kind, _ in outcomes.values()) >= 8
 
 
+def test_an_integer_power_whose_operands_other_kernels_read_too():
+    base, exponent = torch.tensor([3, -1, 0, 7, 2]), torch.tensor(21)
+    compiled = torch.compile(torch.pow, backend="relaxkit", options={"strict": True})
+    assert torch.equal(compiled(base, exponent), base**exponent)
+
+
 _QUICK = ("llama", "resnet")
 
 
