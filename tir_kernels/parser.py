@@ -54,23 +54,24 @@ def variable(name: str, value: Any, scope: str = "global") -> Any:
 
 
 @functools.cache
-def _file(path: str) -> tuple[Source, dict[int, ast.FunctionDef]]:
-    """A file's text for error messages, and its functions by the line on which they start."""
-    source = Source("".join(linecache.getlines(path)))
-    source.source_name, functions, pending = path, {}, list[ast.AST](ast.parse(source.source).body)
-    for node in pending:
-        pending += getattr(node, "body", []) + getattr(node, "orelse", [])
-        if isinstance(node, ast.FunctionDef) and node.decorator_list:
-            functions[node.decorator_list[0].lineno] = node
-    return source, functions
+def _decorated_functions(text: str) -> dict[int, ast.FunctionDef]:
+    """By the line on which each starts."""
+    nodes = list[Any](ast.parse(text).body)
+    for node in nodes:
+        nodes += getattr(node, "body", []) + getattr(node, "orelse", [])
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.decorator_list)
+    return {function.decorator_list[0].lineno: function for function in functions}
 
 
 @functools.cache
 def _read(code: CodeType, path: str) -> SimpleNamespace:
-    """A function's `body`, as the parser takes it."""
+    """A function's `body` as the parser takes it, and its file's `source` for error messages."""
     with _reading:
-        definition = _file(path)[1][code.co_firstlineno]
-        return SimpleNamespace(body=[doc.to_doc(_Compiler().visit(node)) for node in definition.body])
+        linecache.checkcache(path)
+        source = Source("".join(linecache.getlines(path)))
+        source.source_name = path
+        body = _decorated_functions(source.source)[code.co_firstlineno].body
+        return SimpleNamespace(source=source, body=[doc.to_doc(_Compiler().visit(node)) for node in body])
 
 
 class _Compiler(ast.NodeTransformer):
@@ -169,14 +170,15 @@ def _names_in(code: CodeType) -> set[str]:
 def _inline(macro: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(macro)
     def expand(*args: Any, **kwargs: Any) -> None:
-        _Macro(_file(macro.__code__.co_filename)[0], _captured(macro), macro)(*args, **kwargs)
+        source = _read(macro.__code__, macro.__code__.co_filename).source
+        _Macro(source, _captured(macro), macro)(*args, **kwargs)
 
     return expand
 
 
 def _parse(scope: str, function: Callable[..., None]) -> tirx.PrimFunc:
-    code = function.__code__
-    parser = _Parser(_file(code.co_filename)[0], {})
+    text = _read(function.__code__, function.__code__.co_filename)
+    parser = _Parser(text.source, {})
     parser.scope = scope
     # Not `with_dispatch_token`, which changes GlobalVar for every thread.
     parser.dispatch_tokens.append("tirx")
@@ -188,7 +190,7 @@ def _parse(scope: str, function: Callable[..., None]) -> tirx.PrimFunc:
             names[name] = stock.arg(name, kind if isinstance(kind, tirx.Expr) else kind())
         for name, value in names.items():
             parser.var_table.add(name, value)
-        parser.visit_body(_read(code, code.co_filename).body)
+        parser.visit_body(text.body)
     return builder.get()
 
 
