@@ -143,6 +143,15 @@ def test_many_channels_without_zero_points(node):
     assert check_onnx(model, [rand(2, 32)]).fused == ["fused_linear_4bit"]
 
 
+def test_many_rows_through_a_single_weight():
+    text = """(float[M,1] x) => (float[M,1] y) {
+        y = com.microsoft.MatMulNBits<K=1, N=1, block_size=16>(x, w, s) }"""
+    model = onnx_model(text, w=np.full((1, 1, 8), 3, "uint8"), s=np.float32([0.5]))
+    built, x = build(relaxkit.from_onnx(model)), rand(9, 1)
+    close(built.run(x)[0], x * np.float32(-2.5))
+    assert built.fused == ["fused_linear_4bit"]
+
+
 def test_a_tied_table_of_4_bits_is_held_once():
     text = f"""(int64[M] x) => (float[M,{N}] y) {{ v = DequantizeLinear<axis=1, block_size=32>(w, s)
         e = Gather(v, x)  y = Gemm<transB=1>(e, v) }}"""

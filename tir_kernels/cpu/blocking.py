@@ -24,7 +24,7 @@ _COLUMNS_ABREAST = 128
 # Shallow tiles are grouped until a task passes this many weights, to pay for setting it up.
 _WORDS_PER_TASK = 32768
 # A product takes as long as streaming one element does for every this many multiplications.
-_PRODUCTS_PER_ELEMENT = 16
+PRODUCTS_PER_ELEMENT = 16
 _COMPUTED_ONCE = ("total", "run", "blocks", "block_stride")
 
 
@@ -118,7 +118,7 @@ class Blocking:
         self.tasks = product(self.grid)
         # Fewer than four rows take as long as four: the weights must still be read.
         products = batches * panels * tile.width * choose(rows > 0, most(rows, 4), 0) * most(depth.total, 16)
-        self.work = products // _PRODUCTS_PER_ELEMENT
+        self.work = products // PRODUCTS_PER_ELEMENT
 
     def steps_in(self, block: Dim) -> Dim:
         depth = self.depth

@@ -1,6 +1,6 @@
 """The product of many rows with narrow weights: a task decodes its panel once, and multiplies in float32."""
 
-from relaxkit.tir_kernels.cpu.blocking import Product
+from relaxkit.tir_kernels.cpu.blocking import PRODUCTS_PER_ELEMENT, Product
 from relaxkit.tir_kernels.cpu.loops import coordinates, threaded
 from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
 from relaxkit.tir_kernels.cpu.product import write_row
@@ -22,7 +22,8 @@ def multiply_widened(
     tile, depth, rows = T.meta_var((problem.tile, problem.depth.total, problem.starts.shape[1]))
     panels, steps = once([ceil_div(problem.columns, problem.panel_columns), ceil_div(depth, stored.parts)])
     bands, words = T.meta_var((RowSplit(rows, _BAND), reshaped(left, (ANY,))))
-    for task in T.parallel(bands.count * panels, annotations=threaded(rows * problem.columns * depth // 16)):
+    work = T.meta_var(ceil_div(rows * problem.columns * depth, PRODUCTS_PER_ELEMENT))
+    for task in T.parallel(bands.count * panels, annotations=threaded(work)):
         band, panel = once(coordinates(task, [bands.count, panels]))
         wide = scratch((steps * stored.parts, tile.width))
         for step in T.serial(steps):
