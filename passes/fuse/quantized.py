@@ -27,8 +27,6 @@ def FuseLinear4Bit(graph: Graph, matmul: Node) -> Match | None:
     """Lift a linear layer whose weights are scaled integers of 2, 4 or 8 bits, which can then stay packed."""
     if not (weights := Scaled.read(graph, matmul.args[1])):
         return None
-    tail, shared = (
-        grow(matmul),
-        [*Product.read(matmul).left.nodes, weights.matrix.base, *weights.matrix.nodes],
-    )
+    tail = grow(matmul)
+    shared = [*Product.read(matmul).left.nodes, weights.matrix.base, *weights.matrix.nodes]
     return Match(f"linear_4bit{suffix(tail.nodes)}", [matmul, *tail.nodes], shared, refusal=tail.refusal)

@@ -40,7 +40,7 @@ def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str
             *([] if device_of(target).is_host and precision == "float32" else [WidenWeights()]),
         ],
         "rewrite": [
-            *[MarkWeights(will_lift)] * device_of(target).is_host,
+            *([MarkWeights(will_lift)] if device_of(target).is_host else []),
             Precompute(lambda host: get_pipeline(host, disable=["Precompute"])),
             passes.HoistSlices(),
             passes.UseChannelsLast(),

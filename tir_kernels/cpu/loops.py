@@ -55,17 +55,15 @@ def in_vectors(lanes: int, whole: bool = False) -> dict[str, Any]:
 
 def kernel(main: tirx.PrimFunc, *operands: Operands, **signature: Any) -> tvm.IRModule:
     """`script.as_module`, with the loops' annotations carried out."""
-    return as_module(expanded(main), *operands, **signature)
 
-
-def expanded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     def expand(loop: tirx.For) -> tirx.Stmt:
         hints = loop.annotations
         return _in_vectors(loop) if "lanes" in hints else _with_twin(loop) if "is_large" in hints else loop
 
-    func = func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, expand)))
+    main = main.with_body(tvm_ffi.structural_map(main.body, (tirx.For, expand)))
     # A body that stands twice needs variables of its own.
-    return tirx.transform.ConvertSSA()(tvm.IRModule({"main": func}))["main"]
+    main = tirx.transform.ConvertSSA()(tvm.IRModule({"main": main}))["main"]
+    return as_module(main, *operands, **signature)
 
 
 def _in_vectors(loop: tirx.For) -> tirx.Stmt:
@@ -80,7 +78,7 @@ def _in_vectors(loop: tirx.For) -> tirx.Stmt:
     def over(counter: tirx.Var, extent: Dim, body: tirx.Stmt, kind: int = tirx.ForKind.SERIAL) -> tirx.For:
         return tirx.For(counter, as_expr(0), as_expr(simplify(extent)), kind, body)
 
-    parts = [tirx.Evaluate(0)]
+    parts = []
     if not (is_static(count) and count < lanes):
         parts.append(
             over(
@@ -89,7 +87,7 @@ def _in_vectors(loop: tirx.For) -> tirx.Stmt:
         )
     if not (loop.annotations["whole"] or same(count % lanes, 0)):
         parts.append(over(rest, count % lanes, at(count // lanes * lanes + rest)))
-    return tirx.stmt_seq(*parts[1:] or parts)
+    return tirx.stmt_seq(*parts) if parts else tirx.Evaluate(0)
 
 
 def _with_twin(loop: tirx.For) -> tirx.Stmt:

@@ -54,9 +54,8 @@ def integer_format(machine: Machine, scaled: Scaled) -> tuple[Format, list[Expr]
     source, view, block = scaled.matrix.base, scaled.matrix.view.swap_last_axes(), scaled.block
     if source.op == "function":
         parts, bits = [arg.expr for arg in source.args], 8 * source.args[0].shape[-1] // block
-        return ScaledIntegers(
-            machine, block, bits, bool((source.args[2].array == 1 << bits - 1).all())
-        ), parts
+        symmetric = bool((source.args[2].array == 1 << bits - 1).all())
+        return ScaledIntegers(machine, block, bits, symmetric), parts
     values, scales, zeros = source.args
     low, high = int(values.array.min()), int(values.array.max())
     bits = next(bits for bits in (2, 4, 8) if high - low < 1 << bits)
