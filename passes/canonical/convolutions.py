@@ -5,6 +5,7 @@ from tvm import relax
 
 from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node, substitute
 from relaxkit.tir_kernels.dims import same_shape
+from relaxkit.tir_kernels.formats import narrow_format
 
 
 def split_batch_norm(graph: Graph, node: Node) -> Expr:
@@ -41,6 +42,8 @@ def fold_scale(graph: Graph, node: Node) -> Expr:
         or weights.dtype != scale.dtype
         or not np.isfinite(scale.array).all()
     ):
+        return None
+    if narrow_format(weights.array):  # Scaled, they would need more bits.
         return None
     scaled = graph.emit(weights.expr * relax.op.reshape(scale.expr, [padded[1]] + [1] * (len(padded) - 1)))
     conv = graph.emit(substitute(inner.value, {weights.expr: scaled.expr}), inner.name).expr

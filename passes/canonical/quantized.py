@@ -1,14 +1,16 @@
-"""A product of two dequantized tensors is an integer product, rescaled."""
+"""A product of dequantized tensors is a product of integers, rescaled."""
 
 import math
 
+import numpy as np
 from tvm import relax
 
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
-from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node
+from relaxkit.passes.core.graph import CONVOLUTIONS, Expr, Graph, Node, substitute
 from relaxkit.passes.core.views import VIEWS
 from relaxkit.passes.patterns.quantized import Scaled, is_row_lookup
+from relaxkit.tir_kernels.formats import FEWEST_PACKED
 
 # Sums of this many products of two 9-bit differences fit in an int32.
 _DEEPEST = 2**31 // 255**2
@@ -63,6 +65,36 @@ def _dequantizes_bytes(node: Node) -> bool:
     return node.args[0].dtype in ("int8", "uint8") and node.args[2].dtype == node.args[0].dtype
 
 
+def scale_outside(graph: Graph, node: Node) -> Expr:
+    """x @ ((w - w₀) s) = (x @ (w - w₀)) s, or (x s) @ (w - w₀): whole numbers can be held as bytes."""
+    x, weights = node.args
+    is_conv = node.op != "matmul"
+    source = weights.args[0] if weights.op == ("reshape" if is_conv else "permute_dims") else weights
+    if not _dequantizes_bytes(source) or any(arg.op != "constant" for arg in source.args):
+        return None
+    if node.dtype != "float32" or math.prod(source.shape) < FEWEST_PACKED or _stays_packed(graph, source):
+        return None
+    (values, scale, zero), axis = source.args, source.axis(source.attrs.axis)
+    axis = 0 if scale.scalar is not None and zero.scalar is not None else axis
+    if is_conv:
+        plain = axis == 0 and (scale.scalar is not None or source.shape[0] == weights.shape[0])
+        plain &= node.attrs.kernel_layout[0] == "O" and node.attrs.out_layout.startswith("NC")
+    else:
+        plain = len(source.shape) == 2
+    if not plain or not np.isfinite(scale.array).all():
+        return None
+    one, op = relax.const(np.ones((), np.float32)), relax.op
+    whole = derive(weight_transforms.dequantize, values.expr, one, zero.expr, axis=axis, dtype="float32")
+    whole = whole if source is weights else graph.emit(substitute(weights.value, {source.expr: whole})).expr
+    if is_conv:
+        result = graph.emit(substitute(node.value, {weights.expr: whole}), node.name).expr
+        return result * op.reshape(scale.expr, [-1] + [1] * (len(weights.shape) - 2))
+    swapped = source is not weights and list(weights.attrs.axes or [1, 0]) == [1, 0]
+    if axis == int(swapped) and scale.scalar is None:
+        return op.matmul(x.expr * scale.expr, whole)
+    return op.matmul(x.expr, whole) * scale.expr
+
+
 def fold(graph: Graph, node: Node) -> Expr:
     if any(arg.op != "constant" for arg in node.args) or not node.shape:
         return None
@@ -95,5 +127,6 @@ def _stays_packed(graph: Graph, node: Node) -> bool:
 RULES = [
     (("quantize",), fold),
     (("matmul", *CONVOLUTIONS), multiply_integers),
+    (("matmul", *CONVOLUTIONS), scale_outside),
     (("dequantize",), fold_unless_packed),
 ]

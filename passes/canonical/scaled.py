@@ -8,7 +8,7 @@ from tvm import relax
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, Graph, Node
-from relaxkit.passes.patterns.quantized import FEWEST_PACKED
+from relaxkit.tir_kernels.formats import FEWEST_PACKED
 
 
 def scaling_of(cast: Node) -> tuple[Node, Node, Node | None] | None:

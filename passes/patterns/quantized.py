@@ -6,10 +6,9 @@ from relaxkit.passes.core.graph import Graph, Node, require
 from relaxkit.passes.core.rule import FUSION
 from relaxkit.passes.core.views import Traced, trace
 from relaxkit.tir_kernels.dims import is_static, product
+from relaxkit.tir_kernels.formats import FEWEST_PACKED
 
 _BYTES = ("int8", "uint8")
-# Fewer weights than this take little room as float32, and need no kernel of their own then.
-FEWEST_PACKED = 4096
 # Values in the widest vector: a block is a whole number of them.
 BLOCK_UNIT = 16
 

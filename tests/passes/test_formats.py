@@ -109,10 +109,42 @@ def test_a_cast_and_a_scale(shape, parameters, steps):
     assert bits_per_weight(model) < 8.7
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_scales_along_the_sum(transposed):
+    text = f"""{LINEAR} {{ v = DequantizeLinear<axis={int(transposed)}>(w, s)
+        y = Gemm<transB={int(transposed)}>(x, v) }}"""
+    model = onnx_model(text, w=integers("int8", *((N, K) if transposed else (K, N))), s=rand(K))
+    check(model, *ROWS, [rand(50, K)])
+    assert bits_per_weight(model) < 8.3
+
+
+@pytest.mark.parametrize(
+    ("steps", "dtype", "zero", "most_bits"),
+    [
+        ("v = DequantizeLinear<axis=0>(w, s, z)", "int8", 0, 8.6),
+        ("v = DequantizeLinear<axis=0>(w, s, z)", "uint8", 128, 8.6),
+        ("v = DequantizeLinear<axis=0>(w, s, z)", "uint8", 3, 16.6),
+        ("c = Cast<to=1>(w)  t = Reshape(s, column)  v = Mul(c, t)", "int8", 0, 8.6),
+        ("v = DequantizeLinear<axis=1>(w, r)", "int8", 0, 32.6),
+    ],
+)
+def test_integer_weights_of_a_convolution(steps, dtype, zero, most_bits):
+    text = f"""(float[1,40,9,7] x) => (float[1,64,?,?] y) {{ {steps}
+        p = Conv<strides=[2,2], pads=[1,1,1,1]>(x, v, s)  y = BatchNormalization(p, s, s, s, g) }}"""
+    weights = {
+        "w": integers(dtype, 64, 40, 3, 3),
+        "z": np.full(64, zero, dtype),
+        "s": rand(64),
+        "r": rand(40),
+    }
+    model = onnx_model(text, **weights, g=abs(rand(64)) + 1, column=[64, 1, 1, 1])
+    check_onnx(model, [rand(1, 40, 9, 7)])
+    assert most_bits - 1 < bits_per_weight(model, 64 * 40 * 9) < most_bits
+
+
 @pytest.mark.parametrize(
     ("steps", "scales"),
     [
-        ("v = DequantizeLinear<axis=0>(w, s)", (K,)),  # Scales along the sum.
         ("v = DequantizeLinear<axis=1, block_size=32>(w, s)", (K, 5)),  # Blocks across the columns.
         ("v = DequantizeLinear<axis=0, block_size=20>(w, s)", (10, N)),  # Not whole vectors.
         ("c = Cast<to=1>(w)  d = Sub(c, s)  v = Mul(d, s)", (N,)),  # A zero point that is no integer.

@@ -9,11 +9,11 @@ from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr
 from relaxkit.passes.lower.site import Site
-from relaxkit.passes.patterns.quantized import FEWEST_PACKED, Scaled
+from relaxkit.passes.patterns.quantized import Scaled
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import ceil_div, product
-from relaxkit.tir_kernels.formats.bfloat16 import BFloat16, StoredBFloat16
-from relaxkit.tir_kernels.formats.float16 import Float16
+from relaxkit.tir_kernels.formats import narrow_format
+from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
@@ -23,8 +23,6 @@ from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 _BLOCK = 64
 # Shallower products are not worth converting, and an image's first layer suffers most from rounding.
 _SHALLOWEST = 32
-_NARROW_FLOATS = (StoredBFloat16, Float16)
-_SAMPLE = 61
 
 
 def arithmetic_for(site: Site, depth: int, *weights: np.ndarray) -> Format:
@@ -39,14 +37,7 @@ def arithmetic_for(site: Site, depth: int, *weights: np.ndarray) -> Format:
 
 
 def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
-    """The smallest that changes no value, so it does not matter how the model spelt their widening."""
-    if weights and all(array.size >= FEWEST_PACKED for array in weights):
-        for kind in _NARROW_FLOATS:
-            # The sample settles it for ordinary weights.
-            samples = (array.reshape(-1)[:: array.size // _SAMPLE] for array in weights)
-            if all(map(kind.holds, samples)) and all(map(kind.holds, weights)):
-                return kind(machine)
-    return Float32(machine)
+    return (narrow_format(*weights) or Float32)(machine)
 
 
 def integer_format(machine: Machine, scaled: Scaled) -> tuple[Format, list[Expr]]:
