@@ -51,7 +51,7 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **_options: Any) 
     from relaxkit.frontend.validate import validate
 
     try:
-        validate(read_model(model).proto)
+        validate((read := read_model(model)).proto, read.obstacles)
     except RelaxkitError:
         return False
     return supports_device(device)

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from relaxkit.api import programs
+from relaxkit.api.draws import Draws, check_seed
 from relaxkit.api.programs import Compiled
 from relaxkit.api.variants import Variants
 from relaxkit.base.errors import RelaxkitError
@@ -31,7 +32,14 @@ _log = logging.getLogger("relaxkit")
 class Model:
     """What `relaxkit.compile` and `relaxkit.load` return. Safe to call from many threads, and to pickle."""
 
-    def __init__(self, compiled: Compiled, options: Options, threads: int | None, use_cache: bool) -> None:
+    def __init__(
+        self,
+        compiled: Compiled,
+        options: Options,
+        threads: int | None,
+        use_cache: bool,
+        seed: int | None = None,
+    ) -> None:
         self._compiled, self._options, self._use_cache = compiled, options, use_cache
         self._threads_asked, self._threads = threads, threads or default_threads()
         self._variants = Variants(compiled, options, self._threads, use_cache)
@@ -41,7 +49,11 @@ class Model:
             interface.outputs,
             interface.optional,
         )
-        self._metadata = interface.metadata
+        self._metadata, self._draws = interface.metadata, Draws(seed)
+        self._gives_lists = any(spec.kind == "sequence" for spec in self._outputs)
+        # Whether a call goes straight to the first program; not once any has needed another.
+        code = compiled.archive.manifest.program
+        self._is_direct = bool(code and len(code.inputs) == len(self._inputs) and not self._gives_lists)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -63,17 +75,20 @@ class Model:
             f"<relaxkit.Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
         )
 
-    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order."""
-        compiled = self._variants.first() if self._compiled.needs else self._compiled
-        if compiled.needs or (self._optional_inputs and self._overrides_a_default(inputs)):
-            return self._variants.run(inputs)
-        try:
-            return (compiled.loaded or compiled.program()).run(inputs)
-        except RelaxkitError as error:
-            if not self._variants.might_broadcast(error, inputs):
-                raise
-        return self._variants.run(inputs, every_shape=True)
+    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order.
+
+        An output that is a sequence is a list of arrays.
+        """
+        if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
+            try:
+                return (self._compiled.loaded or self._compiled.program()).run(inputs)
+            except RelaxkitError as error:
+                if not self._variants.could_serve(error):
+                    raise
+        outputs = self._variants.run(inputs, self._draws.next)
+        self._is_direct &= not self._variants.is_general
+        return _with_lists(outputs, self._outputs) if self._gives_lists else outputs
 
     def _overrides_a_default(self, inputs: Any) -> bool:
         return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
@@ -103,7 +118,18 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
         self._write(content)
-        return _unpickle, (content.getvalue(), self._threads_asked, self._use_cache)
+        return _unpickle, (content.getvalue(), self._threads_asked, self._use_cache, self._draws.seed)
+
+
+def _with_lists(arrays: list[np.ndarray], specs: Sequence[TensorSpec]) -> list[Any]:
+    """A program gives a sequence as its values end to end, and a row of sizes for each element."""
+
+    def split(values: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+        parts = np.split(values, np.abs(sizes).prod(axis=1).cumsum())
+        return [part.reshape(row[row >= 0]) for part, row in zip(parts, sizes, strict=False)]
+
+    rest = iter(arrays)
+    return [split(next(rest), next(rest)) if spec.kind == "sequence" else next(rest) for spec in specs]
 
 
 def compile(
@@ -117,6 +143,7 @@ def compile(
     cache: bool = True,
     entry: str | None = None,
     params: Mapping[str, Any] | Sequence[Any] | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compile a model once for every value of its symbolic dimensions.
 
@@ -128,13 +155,14 @@ def compile(
         cache: Whether to read and write the compile cache.
         entry: The function of an IRModule to run; by default "main", or the only public one.
         params: Its weights, by name or in the order of the parameters after `num_input`.
+        seed: For random operators. With one, the calls draw the same numbers as any other model's with it.
     """
-    threads = check_threads(threads)
+    threads, seed = check_threads(threads), check_seed(seed)
     options = Options.checked(target, precision, disable, extra_passes)
     compiled = programs.obtain(
         Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
     )
-    return Model(compiled, options, threads, cache)
+    return Model(compiled, options, threads, cache, seed)
 
 
 def load(
@@ -143,6 +171,7 @@ def load(
     *,
     cache: bool = True,
     extra_passes: Iterable[Any] = (),
+    seed: int | None = None,
 ) -> Model:
     """Read a model written by `Model.save`. The file holds native code, so it must be trusted.
 
@@ -151,19 +180,21 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise RelaxkitError(f"expected the path of a .rkx file, got {type(path).__name__}")
-    return _open(Archive.open(path), check_threads(threads), cache, extra_passes)
+    return _open(Archive.open(path), check_threads(threads), cache, extra_passes, check_seed(seed))
 
 
 def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
     """Load `source` if it is a saved model, and otherwise compile it with `options`."""
     if rkx.is_archive(source):
-        return load(source, threads, cache=cache)
+        return load(source, threads, cache=cache, seed=options.get("seed"))
     return compile(source, threads=threads, cache=cache, **options)
 
 
-def _unpickle(content: bytes, threads: int | None, use_cache: bool) -> Model:
+def _unpickle(content: bytes, threads: int | None, use_cache: bool, seed: int | None = None) -> Model:
     # Spilled to a nameless file, or the source weights would stay in memory beside the packed ones.
-    return _open(cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache)
+    return _open(
+        cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache, seed=seed
+    )
 
 
 def _reason_to_recompile(archive: Archive) -> str | None:
@@ -175,7 +206,13 @@ def _reason_to_recompile(archive: Archive) -> str | None:
     return obstacle(archive.manifest.program) or (None if "code" in archive else "it holds no code")
 
 
-def _open(archive: Archive, threads: int | None, use_cache: bool, extra_passes: Iterable[Any] = ()) -> Model:
+def _open(
+    archive: Archive,
+    threads: int | None,
+    use_cache: bool,
+    extra_passes: Iterable[Any] = (),
+    seed: int | None = None,
+) -> Model:
     archive.verify()
     count = threads or default_threads()
     try:
@@ -184,7 +221,7 @@ def _open(archive: Archive, threads: int | None, use_cache: bool, extra_passes: 
             raise RelaxkitError(f"{archive.name} was built with {archive.manifest.extra_passes} extra passes")
         if not (reason := _reason_to_recompile(archive)):
             try:
-                return Model(Compiled(archive, count), options, threads, use_cache)
+                return Model(Compiled(archive, count), options, threads, use_cache, seed)
             except LoadError as error:
                 reason = str(error)
         programs.require_same_passes(archive, options, reason)
@@ -192,6 +229,6 @@ def _open(archive: Archive, threads: int | None, use_cache: bool, extra_passes: 
             options = dataclasses.replace(options, target=DEVICES[program.device].default_target)
         _log.info("compiling %s again: %s", archive.name, reason)
         compiled = programs.obtain(Origin.stored_in(archive), options, count, use_cache)
-        return Model(compiled, options, threads, use_cache)
+        return Model(compiled, options, threads, use_cache, seed)
     except rkx.MALFORMED as error:
         raise archive.damaged(f"the manifest is malformed ({error!r})") from error

@@ -1,8 +1,7 @@
 """Further programs from one model's source, compiled when a call needs them."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,19 @@ from relaxkit.api import programs
 from relaxkit.api.programs import Compiled
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.base.signature import check_names, check_shape, numpy_dtype
+from relaxkit.base.signature import NamesDisagree, check_names, check_shape, numpy_dtype
 from relaxkit.compiler.options import Options, Variant
 from relaxkit.compiler.sources.origins import Origin
 from relaxkit.runtime import native
 from relaxkit.runtime.inputs import to_array
 from relaxkit.runtime.program import Program
 from relaxkit.storage import recipes
-from relaxkit.storage.manifest import Needs
 
 KEPT = 16
+_MOST_PATTERNS = 256
+_SPELT_OUT_BYTES = 64
+
+Names = tuple[str, ...]
 
 
 class Variants:
@@ -30,12 +32,22 @@ class Variants:
         self._base, self._options, self._threads, self._use_cache = base, options, threads, use_cache
         self._compiled: OrderedDict[Any, Compiled] = OrderedDict()
         self._lock, interface = native.ForkSafeLock(), base.archive.manifest.interface
-        self._required, self._optional = interface.inputs, interface.optional
+        self._required, self._optional = (
+            [s.name for s in part] for part in (interface.inputs, interface.optional)
+        )
+        specs = (*interface.inputs, *interface.optional)
+        self._specs = {spec.name: (spec, numpy_dtype(spec.dtype) if spec.dtype else None) for spec in specs}
+        self._hint = interface.broadcast_hint
+        # Names that have had several sizes in one call, and sizes that were 1 beside a larger one.
+        self._loosened: frozenset[str] = frozenset()
+        self._stretched: dict[Any, Names] = {}
 
     def _get(self, variant: Variant) -> Compiled:
-        with contextlib.suppress(KeyError):
+        try:
             self._compiled.move_to_end(variant.name)
             return self._compiled[variant.name]
+        except KeyError:
+            pass
         with self._lock:
             if (compiled := self._compiled.get(variant.name)) is None:
                 programs.require_same_passes(self._base.archive, self._options, "this call needs new code")
@@ -60,51 +72,99 @@ class Variants:
             raise RelaxkitError(f"the model cannot be compiled before its inputs are known: {compiled.needs}")
         return compiled.program([self._base.loaded] if self._base.loaded else [])
 
-    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        check_names(inputs, [spec.name for spec in self._required], [spec.name for spec in self._optional])
+    def _checked(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+        """The inputs as arrays, and the names of dimensions that have several sizes in them."""
+        check_names(inputs, self._required, self._optional)
         arrays: dict[str, Any] = {}
-        bound: dict[str, tuple[int, str]] = {}
-        for spec in (*self._required, *self._optional):
-            if spec.name in inputs:
-                arrays[spec.name] = to_array(spec, inputs[spec.name], numpy_dtype(spec.dtype or ""))
-                check_shape(spec, arrays[spec.name].shape, bound)
-        return arrays
+        sizes: dict[str, int] = {}
+        disagreeing = set()
+        for name, value in inputs.items():
+            spec, dtype = self._specs[name]
+            array = (
+                value if type(value) is np.ndarray and value.dtype is dtype else to_array(spec, value, dtype)
+            )
+            arrays[name] = array
+            check_shape(spec, array.shape, None)
+            for dim, size in zip(spec.shape or (), array.shape, strict=False):
+                if type(dim) is str and sizes.setdefault(dim, size) != size:
+                    disagreeing.add(dim)
+        return arrays, disagreeing
 
-    def run(self, inputs: Mapping[str, Any], every_shape: bool = False) -> list[np.ndarray]:
-        """Run a program in which the values and shapes that the importer asks for are constants."""
-        arrays = self._checked(inputs)
-        fed = tuple(spec.name for spec in self._optional if spec.name in arrays)
-        needs = self._base.needs or Needs([], [], "")
-        by_value, by_shape = set(needs.values), set(arrays if every_shape else needs.shapes)
+    @property
+    def is_general(self) -> bool:
+        """Whether a call has broadcast a symbolic size. The first program only finds out by failing."""
+        return bool(self._stretched)
+
+    def could_serve(self, error: RelaxkitError) -> bool:
+        """Whether a program failed on something that it takes for granted, and ONNX does not."""
+        return bool(self._hint and (isinstance(error, NamesDisagree) or self._hint in str(error)))
+
+    def run(self, inputs: Mapping[str, Any], extra: Callable[[], Mapping[str, Any]]) -> list[np.ndarray]:
+        """Run the least general program that takes these inputs. Some programs take `extra` ones too."""
+        arrays, disagreeing = self._checked(inputs)
+        if disagreeing - self._loosened:
+            self._loosened |= disagreeing
+        loosened = tuple(sorted(self._loosened)) if disagreeing else ()
+        # Calls with their ones in the same places mostly broadcast alike. A wrong guess is only slower.
+        pattern = (loosened, *(size == 1 for array in arrays.values() for size in array.shape))
+        stretched = self._stretched.get(pattern, ())
         while True:
+            try:
+                program = self._program_for(arrays, loosened, stretched)
+                outputs = program.run(self._feed(program, arrays, extra))
+            except RelaxkitError as error:
+                size = str(error).rpartition(f" is 1 {self._hint}")[0].rpartition(", but ")[2]
+                if not size or size in stretched:
+                    raise self._with_names(error, arrays) if disagreeing else error from error.__cause__
+                stretched = tuple(sorted((*stretched, size)))
+            else:
+                if stretched and len(self._stretched) < _MOST_PATTERNS:
+                    self._stretched[pattern] = stretched
+                return outputs
+
+    def _with_names(self, error: RelaxkitError, arrays: Mapping[str, Any]) -> RelaxkitError:
+        """The names that disagree are the likely cause."""
+        bound: dict[str, tuple[int, str]] = {}
+        try:
+            for name, (spec, _) in self._specs.items():
+                if name in arrays:
+                    check_shape(spec, arrays[name].shape, bound)
+        except NamesDisagree as cause:
+            return RelaxkitError(f"{cause}; and with those sizes: {error}")
+        return error
+
+    @staticmethod
+    def _feed(program: Program, arrays: dict[str, Any], extra: Callable[[], Mapping[str, Any]]) -> Any:
+        given = arrays if not program.inputs or program.inputs[-1].name in arrays else {**extra(), **arrays}
+        return {spec.name: given[spec.name] for spec in program.inputs}
+
+    def _program_for(self, arrays: dict[str, Any], loosened: Names, stretched: Names) -> Program:
+        """One in which the values and shapes that the importer asks for are constants."""
+        fed = tuple(name for name in self._optional if name in arrays)
+        compiled = self._base if self._base.needs and not self._base.needs.is_deferred else None
+        if not (compiled or fed or loosened or stretched):
+            compiled = self.first()
+        by_value: set[str] = set()
+        by_shape: set[str] = set()
+        while compiled is None or compiled.needs:
+            if needs := compiled and compiled.needs:
+                if by_value.issuperset(needs.values) and by_shape.issuperset(needs.shapes):
+                    raise RelaxkitError(f"the model cannot be compiled even for these inputs: {needs.reason}")
+                by_value.update(needs.values)
+                by_shape.update(needs.shapes)
             values = {name: _on_host(arrays[name]) for name in sorted(by_value)}
             shapes = {name: tuple(arrays[name].shape) for name in sorted(by_shape - by_value)}
-            contents = tuple(
-                (name, value.shape, recipes.digest(value.tobytes())) for name, value in values.items()
-            )
+            contents = tuple((name, value.shape, _label(value)) for name, value in values.items())
             imports = {"values": values, "shapes": shapes, "overridden": fed}
-            compiled = self._get(Variant((contents, tuple(shapes.items()), fed), imports))
-            if not compiled.needs:
-                break
-            if by_value.issuperset(compiled.needs.values) and by_shape.issuperset(compiled.needs.shapes):
-                raise RelaxkitError(
-                    f"the model cannot be compiled even for these inputs: {compiled.needs.reason}"
-                )
-            by_value.update(compiled.needs.values)
-            by_shape.update(compiled.needs.shapes)
-        try:
-            return compiled.program().run(
-                {name: array for name, array in arrays.items() if name not in values}
+            imports |= {"loosened": loosened, "stretched": stretched}
+            compiled = self._get(
+                Variant((contents, tuple(shapes.items()), fed, loosened, stretched), imports)
             )
-        except RelaxkitError as error:
-            if every_shape or not self.might_broadcast(error, arrays):
-                raise
-        return self.run(arrays, every_shape=True)
+        return compiled.loaded or compiled.program()
 
-    def might_broadcast(self, error: RelaxkitError, inputs: Mapping[str, Any]) -> bool:
-        """Whether two sizes that the code takes as equal differ, and ONNX may allow it because one is 1."""
-        hint = self._base.archive.manifest.interface.broadcast_hint
-        return bool(hint and hint in str(error) and any(1 in a.shape for a in self._checked(inputs).values()))
+
+def _label(value: np.ndarray) -> str:
+    return value.tobytes().hex() if value.nbytes <= _SPELT_OUT_BYTES else recipes.digest(value.tobytes())
 
 
 def _on_host(array: Any) -> np.ndarray:

@@ -9,6 +9,12 @@ import numpy as np
 from relaxkit.base.errors import RelaxkitError
 
 Dimension = int | str | None
+# The last input of a program that draws random numbers: uint64 [seed, how many calls came before].
+RANDOM_STATE = "relaxkit_random_state"
+
+
+class NamesDisagree(RelaxkitError):
+    """Two dimensions with one name have different sizes."""
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,12 @@ class TensorSpec:
     name: str
     dtype: str | None
     shape: tuple[Dimension, ...] | None
-    # Hand-written Relax can also take a "shape" or a "scalar".
+    # Hand-written Relax can also take a "shape" or a "scalar", and ONNX can give a "sequence".
     kind: str = "tensor"
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype or 'any'} {format_shape(self.shape)}"
+        many = "list of " * (self.kind == "sequence")
+        return f"{self.name}: {many}{self.dtype or 'any'} {format_shape(self.shape)}"
 
 
 def specs_from_json(items: Iterable[Mapping[str, Any]]) -> tuple[TensorSpec, ...]:
@@ -67,8 +74,11 @@ def check_names(inputs: Any, required: Sequence[str], optional: Sequence[str] = 
         raise RelaxkitError(f"{' and '.join(problems)}: expected {list(required)}, got {list(inputs)}")
 
 
-def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[int, str]]) -> None:
-    """Refuse a shape that does not fit `spec`. `bound` has each symbolic size and the input that set it."""
+def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[int, str]] | None) -> None:
+    """Refuse a shape that does not fit `spec`. `bound` has each symbolic size and the input that set it.
+
+    Without it, names are not compared.
+    """
     if spec.shape is None:
         return
     if len(shape) != len(spec.shape):
@@ -78,9 +88,9 @@ def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[i
         )
     for axis, (expected, size) in enumerate(zip(spec.shape, shape, strict=True)):
         if isinstance(expected, str):
-            known, setter = bound.setdefault(expected, (size, spec.name))
+            known, setter = (size, "") if bound is None else bound.setdefault(expected, (size, spec.name))
             if known != size:
-                raise RelaxkitError(
+                raise NamesDisagree(
                     f"input {spec.name!r}: expected {expected} = {known} on axis {axis}, as in input "
                     f"{setter!r}, got {size} in shape {format_shape(shape)}"
                 )

@@ -50,7 +50,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
 
 
-def open_model(args: argparse.Namespace) -> "Model":
+def open_model(args: argparse.Namespace, seed: int | None = None) -> "Model":
     """Compile or load the model that `add_model_arguments` describes."""
     with progress(f"opening {Path(args.model).name!r}"):
         from relaxkit.api.model import compile_or_load
@@ -61,6 +61,7 @@ def open_model(args: argparse.Namespace) -> "Model":
                 f"{args.model} is already compiled: --target, --precision and --disable do not apply"
             )
         options = {"target": args.target, "precision": args.precision, "disable": args.disable}
+        options["seed"] = seed
         return compile_or_load(args.model, args.threads, not args.no_cache, **options)
 
 

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_input_arguments(parser)
     text = "a .npz file for the outputs by name, or a .npy file for the only one (default: print a summary)"
     parser.add_argument("-o", "--output", metavar="FILE", help=text)
+    parser.add_argument("--seed", type=int, help="for random operators (default: another each time)")
 
 
 def _write(path: Path, outputs: dict[str, Any]) -> None:
@@ -41,12 +42,18 @@ def run(args: argparse.Namespace) -> None:
     path = Path(args.output) if args.output else None
     if path and path.suffix not in (".npy", ".npz"):
         raise RelaxkitError(f"cannot write {path}: expected a name that ends in .npy or .npz")
-    model = _common.open_model(args)
-    if path and path.suffix == ".npy" and len(model.outputs) != 1:
-        raise RelaxkitError(f"the model has {len(model.outputs)} outputs: write them to a .npz file")
+    model = _common.open_model(args, args.seed)
+    if path and path.suffix == ".npy" and [spec.kind == "sequence" for spec in model.outputs] != [False]:
+        what = f"{len(model.outputs)} outputs" if len(model.outputs) != 1 else "a list of tensors"
+        raise RelaxkitError(f"the model gives {what}: write them to a .npz file")
     with _common.progress("running"):
         results = model.run(_common.read_inputs(args, model.inputs))
-    outputs = {spec.name: array for spec, array in zip(model.outputs, results, strict=True)}
+    outputs: dict[str, Any] = {}
+    for spec, result in zip(model.outputs, results, strict=True):
+        is_list = spec.kind == "sequence"
+        outputs |= (
+            {f"{spec.name}[{i}]": part for i, part in enumerate(result)} if is_list else {spec.name: result}
+        )
     if path:
         try:
             _write(path, outputs)

@@ -1,8 +1,9 @@
 """From a source to the manifest and sections of an archive."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from tvm.target import Target
 
 from relaxkit.base import tensors, weights
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.base.signature import TensorSpec
+from relaxkit.base.signature import RANDOM_STATE, TensorSpec
 from relaxkit.base.target import required_features, target_architecture
 from relaxkit.compiler import calling, codegen, link
 from relaxkit.compiler.options import Options, Variant
@@ -78,19 +79,16 @@ def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
     from relaxkit.compiler.sources import onnx_source
 
     def specs(infos: Iterable[Any]) -> list[TensorSpec]:
-        return [TensorSpec(info.name, info.dtype, info.shape) for info in infos]
+        return [
+            TensorSpec(i.name, i.dtype, i.shape, "sequence" if i.is_sequence else "tensor") for i in infos
+        ]
 
     model = onnx_source.put_together(source)
     outputs, module, needs = specs(model.outputs), None, None
     try:
-        module = model.to_relax(**imports)
-        # What the file leaves unsaid about an output, the importer has worked out.
-        outputs = [
-            TensorSpec(
-                said.name, said.dtype or found.dtype, found.shape if said.shape is None else said.shape
-            )
-            for said, found in zip(outputs, calling.signature_of(module)[1], strict=True)
-        ]
+        module = _with_names_as_hints(model, imports)
+        found = iter(calling.signature_of(module)[1])
+        outputs = [_completed(said, found) for said in outputs]
     except frontend.NeedsSpecializing as error:
         needs = Needs(sorted(error.values), sorted(error.shapes), str(error))
     interface = Interface(
@@ -105,9 +103,32 @@ def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
         for info in model.inputs
         if not info.has_default or info.name in imports.get("overridden", ())
     ]
-    return _Imported(
-        module, interface, [name for name in fed if name not in imports.get("values", ())], needs
-    )
+    names = [name for name in fed if name not in imports.get("values", ())]
+    names += [RANDOM_STATE] * (module is not None and len(module["main"].params) > len(names))
+    return _Imported(module, interface, names, needs)
+
+
+def _with_names_as_hints(model: Any, imports: Mapping[str, Any]) -> tvm.IRModule:
+    """A model that can never run with equal sizes for equal names may still run without."""
+    from relaxkit.frontend.errors import Invalid
+
+    names = [dim for info in model.inputs for dim in info.shape or () if isinstance(dim, str)]
+    try:
+        return model.to_relax(**imports)
+    except Invalid:
+        if len(set(names)) < len(names):
+            with contextlib.suppress(Invalid):
+                return model.to_relax(**{**imports, "loosened": names})
+        raise
+
+
+def _completed(said: TensorSpec, results: Iterator[TensorSpec]) -> TensorSpec:
+    """What the file leaves unsaid about an output, the importer has worked out."""
+    found = next(results)
+    if said.kind == "sequence":
+        next(results)
+    shape = found.shape if said.shape is None and said.kind == "tensor" else said.shape
+    return dataclasses.replace(said, dtype=said.dtype or found.dtype, shape=shape)
 
 
 def _keeps_a_past(imported: _Imported) -> bool:

@@ -76,7 +76,7 @@ def import_source(origin: Origin, dims: Mapping[str, int]) -> Imported:
         inputs = [info for info in model.inputs if not info.has_default]
         module, node_names = _import_onnx(model, inputs, dims)
     variables = {}
-    for info, param in zip(inputs, module["main"].params, strict=True):
+    for info, param in zip(inputs, module["main"].params, strict=False):
         for label, size in zip(_labels(info), ir.shape_of(param.ty) or (), strict=False):
             if isinstance(label, str):
                 variables[label] = size

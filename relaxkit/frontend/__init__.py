@@ -21,7 +21,9 @@ def from_onnx(
     """Import an ONNX file or ModelProto, keeping its symbolic dimensions.
 
     `main` takes the graph's inputs in order, less those that have an initializer or are in `values`. It
-    returns the only output, or a tuple of the outputs. Weights are embedded as constants.
+    returns the only output, or a tuple of the outputs. Weights are embedded as constants. A model with
+    random operators takes a last input, uint64 [seed, number of the call]. A sequence is returned as two
+    tensors: the values of all its elements, and a row of sizes for each, filled up with -1.
 
     `shapes` fixes the shapes of inputs, and `values` turns inputs into constants. Where a model needs
     either, as for axes that arrive as an input, the error names the inputs.

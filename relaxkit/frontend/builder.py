@@ -17,17 +17,13 @@ from relaxkit.base import tvm_private
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
 from relaxkit.frontend.symbols import Condition, Dim, Symbols
-from relaxkit.frontend.tensors import MAX_RANK
+from relaxkit.frontend.tensors import MAX_RANK, NATIVE, WIDENED
 from relaxkit.passes.control_flow.closures import symbolic_variables
 
 # Tensors of up to this many elements are folded at import; larger ones are left to the pipeline.
 FOLD_LIMIT = 4096
 
-NATIVE = {"bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
-# Narrow types are computed in a wider one, and rounded where the model casts or returns them. Sums in
-# float16 would lose most of their digits, and the fusions need only one type of float.
-WIDENED = {"float16": "float32", "bfloat16": "float32"}
-# Weights may also have these types.
+# Weights may have these types too.
 WIDENED_WEIGHTS = {
     **{f"int{bits}": "int8" for bits in (2, 4)},
     **{f"uint{bits}": "uint8" for bits in (2, 4)},
@@ -182,6 +178,11 @@ class Builder:
         self._uses: Counter[str] = Counter()
         self._eager_restart = eager_restart
         self._scopes: list[Scope] = []
+        # The counters of the loops around the current node, from the outermost in.
+        self.counters: list[Dim] = []
+        # The parameter that random operators draw from, and how many of them there are so far.
+        self.random_state: Value | None = None
+        self.draws = 0
 
     @contextlib.contextmanager
     def scope(self, params: Sequence[relax.Var] = ()) -> Iterator[Scope]:
@@ -203,6 +204,15 @@ class Builder:
             self.blocks.end_scope()
             self._scopes.pop()
             _current.reset(token)
+
+    @contextlib.contextmanager
+    def counting(self, counter: Dim) -> Iterator[None]:
+        """For the body of a loop."""
+        self.counters.append(counter)
+        try:
+            yield
+        finally:
+            self.counters.pop()
 
     def bind(self, expr: relax.Expr) -> relax.Var:
         return self.blocks.emit(expr, self._unique_name())
@@ -277,7 +287,7 @@ class Builder:
         if self.symbols.proves(condition):
             return
         if not sym.is_symbolic(condition) or self.symbols.proves(tirx.Not(condition)):
-            raise Invalid(f"needs {need.removesuffix(BROADCAST_HINT).rstrip()}")
+            raise Invalid(f"needs {need}")
         self.check(condition, f"{self.node_label} needs {need}")
 
     def check(self, condition: Condition, message: str) -> None:
@@ -317,19 +327,40 @@ class Builder:
         self._scopes[-1].dimensions.update(symbolic_variables(ty))
         return self.blocks.match_cast(value, ty, self._unique_name())
 
-    def unify(self, a: Dim, b: Dim, what: str, broadcasting: bool = False) -> Dim:
-        """Require two dimensions to be equal, and return the simpler."""
+    def unify(self, a: Dim, b: Dim, what: str, broadcasting: int = 0) -> Dim:
+        """Require two dimensions to be equal, and return the simpler.
+
+        ONNX would let the first `broadcasting` of them be 1 instead.
+        """
         if sym.identical(a, b):
             return a
         if not self.symbols.same(a, b):
-            need = f"{sym.show(a)} == {sym.show(b)} for {what}" + f" {BROADCAST_HINT}" * broadcasting
+            need = f"{sym.show(a)} == {sym.show(b)} for {what}"
+            watches = [self.watch_for_one(*pair, need) for pair in ((a, b), (b, a))[:broadcasting]]
             self.require(sym.equals(a, b), need)
             if len(self._scopes) == 1:
                 lessons = len(self.symbols.lessons)
                 self.symbols.learn(a, b, f"{self.node_label} needs {need}")
+                if len(self.symbols.lessons) > lessons:
+                    self.symbols.lessons[lessons:lessons] = filter(None, watches)
                 if self._eager_restart and len(self.symbols.lessons) > lessons:
                     raise Restart
         return self.symbols.simpler(a, b)
+
+    def watch_for_one(self, dim: Dim, other: Dim, need: str) -> tuple[Condition, str] | None:
+        """Add a check whose failure tells the caller to import again with `dim` stretched, and return it."""
+        if not sym.is_symbolic(dim) or self.symbols.proves(dim > 1):
+            return None
+        condition = sym.any_of(tirx.NE(dim, sym.prim(1)), sym.equals(other, 1))
+        message = f"{self.node_label} needs {need}, but {sym.show(dim)} is 1 {BROADCAST_HINT}"
+        self.check(condition, message)
+        return condition, message
+
+    def may_stretch(self, dim: Dim) -> bool:
+        """Whether a call has had a 1 here, beside a larger size."""
+        return (
+            bool(self.symbols.stretched) and sym.is_symbolic(dim) and sym.show(dim) in self.symbols.stretched
+        )
 
     def static(self, dim: Dim, what: str) -> int:
         if sym.is_symbolic(dim):

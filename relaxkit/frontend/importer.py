@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import ChainMap
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 import onnx
@@ -11,6 +11,7 @@ import tvm
 from tvm import relax
 
 from relaxkit.base import weights
+from relaxkit.base.signature import RANDOM_STATE
 from relaxkit.frontend import graphs, node_types, tensors, validate
 from relaxkit.frontend.builder import (
     FOLD_LIMIT,
@@ -30,22 +31,13 @@ from relaxkit.frontend.signature import Signature
 _EAGER_RESTARTS = 3
 
 
-def import_model(
-    model: OnnxModel,
-    shapes: Mapping[str, Sequence[int]],
-    values: Mapping[str, Any],
-    overridden: Collection[str],
-    node_names: dict[str, str],
-) -> tvm.IRModule:
-    # A body is converted again when its shapes turn out to vary, which nesting multiplies.
-    budget = 20 * validate.validate(model.proto) + 10_000
-    signature = Signature(model, shapes, values, overridden)
+def import_model(model: OnnxModel, signature: Signature, node_names: dict[str, str]) -> tvm.IRModule:
     symbols = signature.symbols
     for attempt in range(_EAGER_RESTARTS + 2):
         lessons = len(symbols.lessons)
         builder = Builder(symbols, attempt < _EAGER_RESTARTS)
         try:
-            module = _Importer(model, builder, budget).build(signature)
+            module = _Importer(model, builder, signature.budget).build(signature)
         except Restart:
             continue
         except NotConstant as error:
@@ -80,7 +72,9 @@ class _Importer:
     def build(self, signature: Signature) -> tvm.IRModule:
         builder, graph = self.builder, self.model.proto.graph
         params = list(signature.params.values())
-        with builder.scope(params) as scope:
+        state = relax.Var(RANDOM_STATE, relax.TensorType([2], "uint64"))
+        with builder.scope([*params, state]) as scope:
+            builder.random_state = builder.wrap(state)
             for condition, message in builder.symbols.lessons:
                 builder.check(condition, message)
             names: dict[str, Any] = {
@@ -94,11 +88,12 @@ class _Importer:
             outputs = []
             for info, value in zip(self.model.outputs, results, strict=True):
                 builder.node_name = info.name
-                outputs.append(node_types.as_output(value, info))
+                outputs += node_types.as_outputs(value, info)
             result = outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)
             result = result if isinstance(result, relax.Var) else builder.bind(result)
         body = scope.returning(result)
         pure = not relax.analysis.contains_impure_call(body)
+        params += [state] * bool(builder.draws)
         main = relax.Function(params, body, _return_type(result, builder), pure)
         builder.blocks.add_func(main.with_attr("global_symbol", "main"), "main")
         return builder.blocks.finalize()

@@ -30,7 +30,7 @@ class Step:
 
 def only_tensors(values: Sequence[Any]) -> list[Value]:
     if not all(isinstance(value, Value) for value in values):
-        raise Unsupported("a loop can carry only tensors")
+        raise Unsupported("only tensors can be scanned or stacked")
     return list(values)
 
 
@@ -69,7 +69,8 @@ def loop(
                 dataclasses.replace(builder.wrap(p, v.sources), declared=v.declared)
                 for p, v in zip(params, initial, strict=True)
             ]
-            step, done = body(index, carried), True
+            with builder.counting(index):
+                step, done = body(index, carried), True
             for shape, old, new in zip(shapes, carried, step.carried, strict=True):
                 expect(old.dtype == new.dtype, "the body changes the type of a carried value")
                 if old.rank != new.rank:

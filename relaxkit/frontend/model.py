@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from relaxkit import _moved
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import graphs, tensors
-from relaxkit.frontend.errors import Invalid, Unsupported, expect
+from relaxkit.frontend.errors import Invalid, expect
 
 if TYPE_CHECKING:
     import tvm
@@ -36,6 +36,8 @@ class TensorInfo:
     dtype: str | None
     shape: tuple[int | str | None, ...] | None
     has_default: bool = False
+    # A list of such tensors. Only an output can be one.
+    is_sequence: bool = False
 
 
 class OnnxModel:
@@ -53,12 +55,16 @@ class OnnxModel:
         defaults = graphs.initializers(proto.graph)
         # Before IR version 4, every initializer had to be listed as an input.
         fed = [value for value in proto.graph.input if proto.ir_version >= 4 or value.name not in defaults]
+        # What is refused about the inputs and outputs; importing reports it with the operators.
+        self.obstacles = list(filter(None, map(_obstacle, (*fed, *proto.graph.output))))
         self.inputs = tuple(_describe(value, value.name in defaults) for value in fed)
         self.outputs = tuple(_describe(value, False) for value in proto.graph.output)
         names = [info.name for info in self.inputs]
         expect(len(set(names)) == len(names) and all(names), "the model's inputs need distinct names")
         for info in self.inputs:
-            expect(info.dtype, f"input {info.name!r} has no element type")
+            if info.is_sequence:
+                self.obstacles.append(f"input {info.name!r} is a sequence; inputs must be tensors")
+            expect(info.dtype or self.obstacles, f"input {info.name!r} has no element type")
 
     def to_relax(
         self,
@@ -67,16 +73,19 @@ class OnnxModel:
         values: Mapping[str, Any] | None = None,
         overridden: Collection[str] = (),
         node_names: dict[str, str] | None = None,
+        loosened: Collection[str] = (),
+        stretched: Collection[str] = (),
     ) -> "tvm.IRModule":
         """Validate and import the model; see `from_onnx`. `overridden` inputs do not use their default.
 
-        `node_names` is filled with the name of the ONNX node that each Relax variable comes from.
+        `node_names` is filled with the name of the ONNX node that each Relax variable comes from. Dimensions
+        with a `loosened` name need not be equal. Those spelt as in `stretched` broadcast where they are 1.
         """
         from relaxkit.frontend.importer import import_model
+        from relaxkit.frontend.signature import Signature
 
-        return import_model(
-            self, shapes or {}, values or {}, overridden, {} if node_names is None else node_names
-        )
+        signature = Signature(self, shapes or {}, values or {}, overridden, loosened, stretched)
+        return import_model(self, signature, {} if node_names is None else node_names)
 
 
 def read_model(source: OnnxInput) -> OnnxModel:
@@ -97,15 +106,27 @@ def read_model(source: OnnxInput) -> OnnxModel:
 
 def _describe(value: onnx.ValueInfoProto, has_default: bool) -> TensorInfo:
     expect(isinstance(value.name, str), f"the name {value.name!r} is not UTF-8")
-    if (kind := value.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise Unsupported(f"{value.name!r} has a {kind}; a model's inputs and outputs must be tensors")
-    tensor = value.type.tensor_type
+    is_sequence = value.type.HasField("sequence_type")
+    tensor = _element(value).tensor_type
     dtype = tensors.dtype_name(tensor.elem_type) if tensor.elem_type else None
     shape = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
     expect(
         len(shape or ()) <= tensors.MAX_RANK, f"{value.name!r} has more than {tensors.MAX_RANK} dimensions"
     )
-    return TensorInfo(value.name, dtype, shape, has_default)
+    return TensorInfo(value.name, dtype, shape, has_default, is_sequence)
+
+
+def _element(value: onnx.ValueInfoProto) -> onnx.TypeProto:
+    return value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
+
+
+def _obstacle(value: onnx.ValueInfoProto) -> str | None:
+    if (kind := _element(value).WhichOneof("value")) not in ("tensor_type", None):
+        return f"{value.name!r} has a {kind}; a model's inputs and outputs must be tensors"
+    if (code := _element(value).tensor_type.elem_type) and tensors.dtype_name(code) not in tensors.FED_TYPES:
+        name = tensors.dtype_name(code)
+        return f"{value.name!r}: the type {name} is not supported for a model's inputs and outputs"
+    return None
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

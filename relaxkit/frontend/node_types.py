@@ -9,9 +9,9 @@ import onnx
 from onnx.defs import OpSchema
 from tvm import relax
 
-from relaxkit.frontend import ops, tensors
+from relaxkit.frontend import lists, ops, tensors
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import WIDENED, Value, current
+from relaxkit.frontend.builder import WIDENED, Value, current, storage_type
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.model import TensorInfo
 
@@ -62,6 +62,8 @@ def declare_outputs(schema: OpSchema | None, inputs: Sequence[Any], results: lis
     def declared(position: int, result: Any) -> Any:
         if isinstance(result, tuple):
             return tuple(declared(position, item) for item in result)
+        if isinstance(result, lists.Ragged):
+            return dataclasses.replace(result, data=declared(position, result.data))
         if result is None or result.declared:
             return result
         if schema is None or "Sequence" in schema.name:
@@ -81,7 +83,17 @@ def declare_outputs(schema: OpSchema | None, inputs: Sequence[Any], results: lis
 
 
 def _tensors(item: Any) -> Sequence[Value]:
+    item = item.data if isinstance(item, lists.Ragged) else item
     return [item] if isinstance(item, Value) else item or ()
+
+
+def as_outputs(value: Any, info: TensorInfo) -> list[relax.Expr]:
+    """A sequence is returned as two tensors: all its elements' values, and a row of sizes for each."""
+    if not info.is_sequence:
+        return [as_output(value, info)]
+    expect(not isinstance(value, Value), f"output {info.name!r} is declared a sequence, but is a tensor")
+    values, sizes = lists.flattened(value, storage_type(info.dtype or "float32"))
+    return [as_output(values, info), sizes.expr]
 
 
 def as_output(value: Any, info: TensorInfo) -> relax.Expr:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import relax, te
+from tvm import relax, te, tirx
 
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import (
@@ -125,22 +125,43 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
                 result[axis] = dim
             elif not is_one(dim) and not sym.identical(dim, result[axis]):
                 what = f"broadcasting {' with '.join(map(sym.show, shapes))}"
-                result[axis] = current().unify(result[axis], dim, what, broadcasting=True)
+                result[axis] = _broadcast_dim(result[axis], dim, what)
     return result
 
 
+def _broadcast_dim(a: Dim, b: Dim, what: str) -> Dim:
+    builder = current()
+    if builder.may_stretch(a) and builder.may_stretch(b) and not builder.symbols.same(a, b):
+        size = known([builder.symbols.select(sym.equals(a, 1), b, a)], "int64")
+        return builder.read_dims(size)[0]
+    if builder.may_stretch(a) or builder.may_stretch(b):
+        one, other = (a, b) if builder.may_stretch(a) else (b, a)
+        builder.watch_for_one(other, one, f"{sym.show(a)} == {sym.show(b)} for {what}")
+        return other
+    return builder.unify(a, b, what, broadcasting=2)
+
+
 def aligned(x: Value, shape: Sequence[Dim]) -> Value:
-    """`x` with its dimensions spelt as in `shape`, which it is known to broadcast to."""
-    tail = shape[len(shape) - x.rank :]
+    """`x` with its dimensions spelt as in `shape`, which `broadcast_shapes` gave for it."""
+    builder, tail = current(), shape[len(shape) - x.rank :]
+    for axis, (own, dim) in enumerate(zip(x.shape, tail, strict=True)):
+        if builder.may_stretch(own) and not builder.symbols.same(own, dim):
+            need = f"{sym.show(own)} to be 1 or {sym.show(dim)} for broadcasting"
+            builder.require(sym.any_of(sym.equals(own, 1), sym.equals(own, dim)), need)
+            x = compute("stretch", replaced(x.shape, axis, dim), functools.partial(_stretched, axis), x)
     return view(x, [own if is_one(own) else dim for own, dim in zip(x.shape, tail, strict=True)])
+
+
+def _stretched(axis: int, index: list[Any], data: te.Tensor) -> Any:
+    return data(*replaced(index, axis, tirx.min(index[axis], data.shape[axis] - 1)))
 
 
 def broadcastable(x: Value, shape: Sequence[Dim], what: str) -> Value:
     """`x`, which must broadcast to `shape` without enlarging it."""
     expect(x.rank <= len(shape), f"{what} of shape {sym.show(x.shape)} does not fit {sym.show(shape)}")
     for own, dim in zip(reversed(x.shape), reversed(shape), strict=False):
-        if not is_one(own):
-            current().unify(own, dim, f"broadcasting {what}", broadcasting=True)
+        if not is_one(own) and not current().may_stretch(own):
+            current().unify(own, dim, f"broadcasting {what}", broadcasting=1)
     return aligned(x, shape)
 
 

@@ -14,6 +14,7 @@ from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, check_size, constant, current, shape_expr, storage_type
 from relaxkit.frontend.errors import NeedsSpecializing, NotConstant, Unsupported
 from relaxkit.frontend.model import OnnxModel, TensorInfo
+from relaxkit.frontend.validate import validate
 
 # Larger inputs are data: a model compiled for their values would be compiled for every call.
 _MOST_TO_SPECIALIZE = 64
@@ -26,16 +27,15 @@ class Signature:
         shapes: Mapping[str, Sequence[int]],
         values: Mapping[str, Any],
         overridden: Collection[str],
+        loosened: Collection[str] = (),
+        stretched: Collection[str] = (),
     ) -> None:
+        # A body is converted again when its shapes turn out to vary, which nesting multiplies.
+        self.budget = 20 * validate(model.proto, model.obstacles) + 10_000
         inputs = {info.name: info for info in model.inputs}
         if unknown := [name for name in (*shapes, *values, *overridden) if name not in inputs]:
             raise RelaxkitError(f"the model has no input {unknown[0]!r}; its inputs are {list(inputs)}")
-        for info in (*model.inputs, *model.outputs):
-            try:
-                storage_type(info.dtype or "bool")
-            except Unsupported as error:
-                raise Unsupported(f"{info.name!r}: {error} for a model's inputs and outputs") from None
-        self.symbols = sym.Symbols()
+        self.symbols, self._loosened = sym.Symbols(stretched), loosened
         self._fixed = {name: _as_array(inputs[name], value) for name, value in values.items()}
         self._named: dict[str, sym.Dim] = {}
         shapes = {**shapes, **{name: array.shape for name, array in self._fixed.items()}}
@@ -56,8 +56,11 @@ class Signature:
             ty = relax.TensorType(shape_expr(self._shapes[info.name]), info.dtype)
             self.params[info.name] = relax.Var(sym.identifier(info.name), ty)
 
+    def _declared(self, info: TensorInfo) -> list[int | str | None]:
+        return [None if dim in self._loosened else dim for dim in info.shape or ()]
+
     def _fix_shape(self, info: TensorInfo, shape: Sequence[int]) -> None:
-        declared = [None] * len(shape) if info.shape is None else info.shape
+        declared = [None] * len(shape) if info.shape is None else self._declared(info)
         expected = [
             self._named.setdefault(dim, int(size)) if isinstance(dim, str) else size if dim is None else dim
             for dim, size in zip(declared, shape, strict=False)
@@ -69,7 +72,7 @@ class Signature:
 
     def _dims(self, info: TensorInfo) -> list[sym.Dim]:
         dims = []
-        for axis, dim in enumerate(info.shape or ()):
+        for axis, dim in enumerate(self._declared(info)):
             if dim is None:
                 dim = self.symbols.new(f"{info.name}_dim{axis}", None)
             elif isinstance(dim, str):

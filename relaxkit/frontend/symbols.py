@@ -83,7 +83,8 @@ class Symbols:
     that the whole module is written in the simplest terms, behind one check at its start.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stretched: Iterable[str] = ()) -> None:
+        self.stretched = frozenset(stretched)
         self._analyzer = tvm.sym.Analyzer()
         self.of_inputs: list[tirx.Var] = []
         # For variables that are read from tensors: the inputs whose values they depend on.

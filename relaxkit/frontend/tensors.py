@@ -10,6 +10,11 @@ from onnx import TensorProto, numpy_helper
 from relaxkit.frontend.errors import Invalid, Unsupported, expect
 
 MAX_RANK = 32
+NATIVE = {"bool", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))}
+# Narrow types are computed in a wider one, and rounded where the model casts or returns them. Sums in
+# float16 would lose most of their digits, and the fusions need only one type of float.
+WIDENED = {"float16": "float32", "bfloat16": "float32"}
+FED_TYPES = {*NATIVE, *WIDENED}
 
 
 def dtype_name(element_type: int) -> str:

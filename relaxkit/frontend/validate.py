@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 from onnx.defs import OpSchema
@@ -18,7 +18,7 @@ MAX_NODES = 500_000
 # Subgraphs and function calls inside each other. Real models stay under 10.
 MAX_NESTING = 32
 # Operators that ONNX defines as functions of operators that relaxkit lacks.
-_NOT_EXPANDED = ("Bernoulli", "SequenceMap")
+_NOT_EXPANDED = ("SequenceMap",)
 _NAMES_SHOWN = 5
 
 FunctionKey = tuple[str, str, str]
@@ -47,13 +47,17 @@ def is_expandable(schema: OpSchema | None) -> bool:
     return schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
 
 
-def validate(model: onnx.ModelProto) -> int:
-    """Count the nodes, or raise one error that lists everything unsupported or the first thing invalid."""
+def validate(model: onnx.ModelProto, obstacles: Sequence[str] = ()) -> int:
+    """Count the nodes, or raise one error that lists everything unsupported or the first thing invalid.
+
+    `obstacles` are what else is refused about the model.
+    """
     survey = _Survey(local_functions(model))
     size = survey.count(model.graph.node, graphs.opsets_of(model.opset_import), 0)
-    if survey.unsupported:
-        lines = [f"  {what}: {_some(names)}" for what, names in sorted(survey.unsupported.items())]
-        raise Unsupported("\n".join(["the model uses operators that relaxkit does not support:", *lines]))
+    lines = [f"  {what}: {_some(names)}" for what, names in sorted(survey.unsupported.items())]
+    lines[:0] = ["the model uses operators that relaxkit does not support:"] * bool(lines)
+    if lines or obstacles:
+        raise Unsupported("\n".join([*obstacles[:_NAMES_SHOWN], *lines]))
     return size
 
 

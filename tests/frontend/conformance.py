@@ -47,8 +47,17 @@ def as_array(value):
 
 def compare(actual, expected, case):
     """As ONNX's own runner does."""
+    if isinstance(expected, list):
+        assert isinstance(actual, list) and len(actual) == len(expected), "not a list of that length"
+        for pair in zip(actual, expected, strict=True):
+            compare(*pair, case)
+        return
+    expected = as_array(expected)
     assert actual.dtype == expected.dtype, f"dtype {actual.dtype}, expected {expected.dtype}"
     assert actual.shape == expected.shape, f"shape {actual.shape}, expected {expected.shape}"
+    if operator_of(case.name) == "Bernoulli":  # ONNX's values are one draw of NumPy's generator.
+        assert set(actual.tolist()) <= {0, 1}, "values other than 0 and 1"
+        return
     rtol = case.rtol
     if expected.dtype.name == "bfloat16":
         actual, expected, rtol = actual.astype("float32"), expected.astype("float32"), max(rtol, 2**-6)
@@ -67,7 +76,7 @@ def outcome(name):
         return "crashed", f"{type(error).__name__}: {error}"
     try:
         for actual, expected in results:
-            for pair in zip(actual, map(as_array, expected), strict=True):
+            for pair in zip(actual, expected, strict=True):
                 compare(*pair, case)
     except AssertionError as error:
         return "wrong", str(error)

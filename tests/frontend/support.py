@@ -38,6 +38,10 @@ def compiled(proto):
 
 def assert_same(actual, expected, tolerance=1e-5):
     for ours, theirs in zip(actual, expected, strict=True):
+        if isinstance(theirs, list):
+            assert isinstance(ours, list)
+            assert_same(ours, theirs, tolerance)
+            continue
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if theirs.dtype.kind == "f":
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)

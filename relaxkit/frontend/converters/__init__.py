@@ -12,6 +12,7 @@ from relaxkit.frontend.converters import (  # noqa: F401
     pooling,
     private,
     quantization,
+    random,
     recurrent,
     reductions,
     resize,

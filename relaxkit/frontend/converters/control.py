@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import relax
 
-from relaxkit.frontend import ops
+from relaxkit.frontend import lists, ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, constant, current, scalar
 from relaxkit.frontend.converters.registry import Subgraph, converter
@@ -19,18 +19,34 @@ Ints = list[int] | None
 
 @converter("If")
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Any]:
-    builder, condition = current(), ops.reshape(condition, ())
+    condition = ops.reshape(condition, ())
     if condition.is_constant:
         return (then_branch if condition.array else else_branch).run([])
     test = condition.expr if condition.array is None else condition.array.item()
-    bodies, results = [], []
-    for taken, graph, other in ((True, then_branch, else_branch), (False, else_branch, then_branch)):
+    passage = None
+    while True:
+        try:
+            return _either(condition, test, then_branch, else_branch, passage)
+        except _GivesSequences as found:
+            passage = found.args[0]
+        except lists.SizesVary:
+            pass
+
+
+class _GivesSequences(Exception):
+    """The branches must be converted again, now that it is known how their sequences can leave them."""
+
+
+def _either(
+    condition: Value, test: Any, then: Subgraph, otherwise: Subgraph, passage: lists.Passage | None
+) -> list[Any]:
+    builder, bodies, results = current(), [], []
+    for taken, graph, other in ((True, then, otherwise), (False, otherwise, then)):
         try:
             with builder.scope() as scope:
-                outputs = graph.run([])
-                if not all(isinstance(output, Value) for output in outputs):
-                    raise NotConstant("the condition of a branch that gives a sequence", condition.sources)
-                result = builder.bind(relax.Tuple([value.expr for value in outputs]))
+                outputs = passage.pack(graph.run([])) if passage else graph.run([])
+                tensors = [value.expr for value in outputs if isinstance(value, Value)]
+                result = builder.bind(relax.Tuple(tensors))
         except Invalid as error:
             # Exporters guard an operator with an If precisely because it does not fit every shape.
             avoided = sym.equals(integer(condition, "the condition"), int(not taken))
@@ -43,6 +59,8 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
 
     expect(len(results[0]) == len(results[1]), "the branches give different numbers of outputs")
     pairs = list(zip(*results, strict=True))
+    if not all(isinstance(value, Value) for pair in pairs for value in pair):
+        raise _GivesSequences(lists.Passage(pairs, condition.sources))
     expect(all(a.dtype == b.dtype for a, b in pairs), "the branches give different types")
     if any(a.rank != b.rank for a, b in pairs):
         raise NotConstant("the condition of branches that differ in rank", condition.sources)
@@ -51,15 +69,16 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
     shapes = [
         [x if sym.identical(x, y) else None for x, y in zip(a.shape, b.shape, strict=True)] for a, b in pairs
     ]
-    return [
+    outputs = [
         restored(relax.TupleGetItem(merged, i), shape, pairs[i][0], sources) for i, shape in enumerate(shapes)
     ]
+    return passage.unpack(outputs) if passage else outputs
 
 
 @converter("Loop")
 def while_loop(
-    trips: Value | None = None, condition: Value | None = None, *initial: Value, body: Subgraph
-) -> list[Value]:
+    trips: Value | None = None, condition: Value | None = None, *initial: Any, body: Subgraph
+) -> list[Any]:
     limit = None
     if trips is not None:
         (limit,) = sizes(
@@ -67,18 +86,34 @@ def while_loop(
         )
     true = constant(True)
 
-    def step(index: Dim, carried: list[Value]) -> Step:
+    def run(index: Dim, carried: Sequence[Any]) -> tuple[Value, list[Any], list[Value]]:
         # Some exporters declare the counter and the condition as vectors of one.
         given = [
             ops.view(value, [1] * len(info.type.tensor_type.shape.dim))
             for value, info in zip((scalar(index), true), body.proto.input, strict=False)
         ]
-        proceed, *outputs = only_tensors(body.run([*given, *carried]))
+        proceed, *outputs = body.run([*given, *carried])
         expect(len(outputs) >= len(carried), "the body gives too few outputs")
-        return Step(outputs[: len(carried)], outputs[len(carried) :], ops.reshape(proceed, ()))
+        return ops.reshape(proceed, ()), outputs[: len(carried)], only_tensors(outputs[len(carried) :])
 
-    finals, stacks = loop(step, only_tensors(initial), limit, condition and ops.reshape(condition, ()))
-    return finals + stacks
+    samples = initial
+    if not all(isinstance(item, Value) for item in initial):
+        # Only the body can tell what an empty sequence is going to hold.
+        with current().scope(), current().counting(index := current().new_dims(1, frozenset())[0]):
+            samples = tuple(run(index, initial)[1])
+    state = lists.Passage(list(zip(initial, samples, strict=True)))
+
+    def step(index: Dim, tensors: list[Value]) -> Step:
+        proceed, carried, rows = run(index, state.unpack(tensors))
+        return Step(state.pack(carried), rows, proceed)
+
+    while True:
+        try:
+            starts = state.pack(initial)
+            finals, stacks = loop(step, starts, limit, condition and ops.reshape(condition, ()))
+        except lists.SizesVary:
+            continue
+        return state.unpack(finals) + stacks
 
 
 @converter("Scan")
