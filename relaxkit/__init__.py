@@ -20,6 +20,7 @@ _HOMES = {
     "get_pipeline": "relaxkit.compiler.pipeline",
     "host_target": "relaxkit.base.target",
     "load": "relaxkit.api.model",
+    "replace_onnxruntime": "relaxkit.integrations.onnxruntime.replacement",
 }
 _NEED_TVM = ("after", "before", "from_onnx", "get_pipeline", "host_target")
 _SUBMODULES = ("backend", "debug", "passes", "tir_kernels")
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from relaxkit.compiler.pipeline import get_pipeline as get_pipeline
     from relaxkit.frontend import from_onnx as from_onnx
     from relaxkit.generation import generate as generate
+    from relaxkit.integrations.onnxruntime.replacement import replace_onnxruntime as replace_onnxruntime
     from relaxkit.integrations.onnxruntime.session import InferenceSession as InferenceSession
 
 _moved.install()

@@ -68,6 +68,8 @@ class Support:
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)  # Kernels call relaxkit_expect.
         self.run = self.module["relaxkit_run"]
         self.trim = library.relaxkit_trim
+        self.stop_flag = library.relaxkit_stop_flag
+        self.stop_flag.restype = ctypes.POINTER(ctypes.c_int)
         self._adopt = library.relaxkit_adopt
 
     @classmethod
@@ -76,6 +78,10 @@ class Support:
         with lock:
             cls._loaded = cls._loaded or cls(code)
             return cls._loaded
+
+    @classmethod
+    def loaded(cls) -> "Support | None":
+        return cls._loaded
 
     def adopt(self, executable: Any, path: str) -> None:
         """Give an executable, loaded from `path`, these threads and this memory."""

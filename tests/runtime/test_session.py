@@ -1,6 +1,8 @@
 """InferenceSession, against ONNX Runtime's own."""
 
 import pickle
+import queue
+import threading
 
 import numpy as np
 import onnx
@@ -106,40 +108,61 @@ def test_other_options_that_change_results_are_refused(tmp_path):
         session.run(None, {"x": W}, running)
 
 
-@pytest.fixture
-def on_both(monkeypatch):
-    """Uses a third-party package twice: on ONNX Runtime, then with our session in its place."""
-
-    def call(use, holder):
-        theirs, calls, real = use(), [], relaxkit.Model.run
-        monkeypatch.setattr(holder, "InferenceSession", relaxkit.InferenceSession)
-        monkeypatch.setattr(relaxkit.Model, "run", lambda *arguments: calls.append(1) or real(*arguments))
-        ours = use()
-        assert calls
-        return ours, theirs
-
-    return call
+def test_it_has_all_of_onnx_runtimes_methods_and_what_packages_read(sessions):
+    ours, theirs = sessions
+    assert not {name for name in dir(theirs) if name[0] != "_"} - set(dir(ours))
+    assert not {name for name in dir(theirs.io_binding()) if name[0] != "_"} - set(dir(ours.io_binding()))
+    for session in sessions:
+        session.set_providers(["CPUExecutionProvider"])
+    for name in ("_model_path", "_providers", "_provider_options"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.get_provider_options() == theirs.get_provider_options()
 
 
-@pytest.mark.slow
-def test_magika_runs_on_it_unmodified(on_both):
-    magika = pytest.importorskip("magika")
-    files = [__file__, np._core._multiarray_umath.__file__, onnx.__path__[0] + "/onnx-ml.proto"]
-
-    def identify():
-        return [(r.output.label, r.score) for r in magika.Magika().identify_paths(files)]
-
-    ours, theirs = on_both(identify, onnxruntime)
-    assert ours[0][0] == "python"
-    assert ours == [(label, pytest.approx(score, abs=1e-4)) for label, score in theirs]
+def test_ort_values(sessions):
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in feed(3).items()}
+    ours, theirs = (s.run_with_ort_values(["sum"], values)[0].numpy() for s in sessions)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    np.testing.assert_array_equal(sessions[0].run(["sum"], values)[0], ours)
 
 
-@pytest.mark.slow
-def test_rapidocr_runs_on_it_unmodified(on_both):
-    ocr, cv2 = pytest.importorskip("rapidocr_onnxruntime"), pytest.importorskip("cv2")
-    page = np.full((200, 640, 3), 255, np.uint8)
-    for row, text in enumerate(["Compile once", "run 1024 times"]):
-        cv2.putText(page, text, (20, 70 + 80 * row), cv2.FONT_HERSHEY_SIMPLEX, 1.6, (0, 0, 0), 3)
-    ours, theirs = on_both(lambda: ocr.RapidOCR()(page)[0], ocr.utils.infer_engine)
-    assert "1024" in ours[1][1]
-    assert ours == [[box, text, pytest.approx(score, abs=1e-3)] for box, text, score in theirs]
+def test_binding_reads_and_writes_the_callers_buffers(sessions):
+    def use(session):
+        binding, inputs, out = session.io_binding(), feed(3), np.zeros((3, 256), "float32")
+        for name, x in inputs.items():
+            binding.bind_input(name, "cpu", 0, x.dtype.type, x.shape, x.ctypes.data)
+        binding.bind_output("sum", "cpu", 0, np.float32, out.shape, out.ctypes.data)
+        binding.bind_output("y")
+        for x in inputs.values():
+            x[...] = x[::-1].copy()
+        session.run_with_iobinding(binding)
+        return [out, binding.get_outputs()[1].numpy().copy(), *binding.copy_outputs_to_cpu()], binding
+
+    (ours, binding), (theirs, _) = map(use, sessions)
+    for pair in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4)
+    binding.bind_ortvalue_output("y", onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(2, "float32")))
+    for name, x in feed(3).items():
+        binding.bind_cpu_input(name, x)
+    with pytest.raises(relaxkit.RelaxkitError, match=r"its buffer float32 \[2\]"):
+        sessions[0].run_with_iobinding(binding)
+
+
+def test_run_async_reports_results_and_errors(sessions):
+    ended = queue.Queue()
+    for data, inputs in (("good", feed(2)), ("bad", {})):
+        sessions[0].run_async(["y"], inputs, lambda *arguments: ended.put(arguments), data)
+    results = {data: (outputs, error) for outputs, data, error in (ended.get(timeout=60) for _ in "12")}
+    np.testing.assert_array_equal(results["good"][0][0], sessions[0].run(["y"], feed(2))[0])
+    assert results["good"][1] == "" and "missing input" in results["bad"][1]
+
+
+def test_terminate_ends_a_call_that_is_under_way():
+    proto = onnx_model("""(int64 n, float[4] x) => (float[4] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[4] a) => (bool d, float[4] t) {
+            d = Identity(c)  t = Neg(a) }> }""")
+    session, options = relaxkit.InferenceSession(proto.SerializeToString()), onnxruntime.RunOptions()
+    threading.Timer(0.05, setattr, (options, "terminate", True)).start()
+    with pytest.raises(relaxkit.RelaxkitError, match="terminate is set"):
+        session.run(None, {"n": 2**40, "x": W[0, :4]}, options)
+    np.testing.assert_array_equal(session.run(None, {"n": 3, "x": W[0, :4]})[0], -W[0, :4])

@@ -1,7 +1,11 @@
 """ONNX Runtime's interface over a compiled model."""
 
+import functools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +14,9 @@ import numpy as np
 from relaxkit.api.model import compile_or_load
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import Dimension, TensorSpec
-from relaxkit.integrations.onnxruntime import session_options
+from relaxkit.compiler.sources.origins import Source
+from relaxkit.integrations.onnxruntime import binding, session_options
+from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import cuda
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -38,11 +44,15 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+def _node_arg(spec: TensorSpec) -> NodeArg:
+    kind = f"tensor({_ONNX_TYPE_NAMES.get(spec.dtype or '', spec.dtype or 'undefined').replace('_', '')})"
+    if spec.kind == "sequence":
+        return NodeArg(spec.name, f"seq({kind})", [])
+    return NodeArg(spec.name, kind, list(spec.shape or ()))
+
+
 def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:
-    names = [
-        _ONNX_TYPE_NAMES.get(spec.dtype or "", spec.dtype or "undefined").replace("_", "") for spec in specs
-    ]
-    return [NodeArg(s.name, f"tensor({n})", list(s.shape or ())) for s, n in zip(specs, names, strict=True)]
+    return list(map(_node_arg, specs))
 
 
 def _wants_cuda(providers: Sequence[Any] | None) -> bool:
@@ -55,8 +65,12 @@ class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession`; the path may also be a .rkx file.
 
     Of `sess_options`, `intra_op_num_threads` and `add_initializer` are honoured. Any other that changes
-    results is refused.
+    results is refused. `seed` is as for `relaxkit.compile`.
     """
+
+    # Sessions that were pickled without these.
+    _model_path: str | None = None
+    _model_bytes: bytes | None = None
 
     def __init__(
         self,
@@ -64,37 +78,126 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Sequence[Any] | None = None,
         provider_options: Any = None,
+        *,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> None:
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._model_path = os.fspath(path_or_bytes)
         threads = getattr(sess_options, "intra_op_num_threads", 0)
         target = "cuda" if _wants_cuda(providers) else None
-        self._model = compile_or_load(path_or_bytes, target=target, threads=threads if threads > 0 else None)
+        self._model = compile_or_load(
+            path_or_bytes, threads if threads > 0 else None, target=target, seed=seed
+        )
         if session_options.is_onnxruntime(sess_options, "SessionOptions"):
             if changed := session_options.source_with(sess_options, self._model._compiled.archive):
-                self._model = compile_or_load(
-                    changed, self._model._threads_asked, **self._model._options.to_json()
-                )
+                self._compile_again(changed)
         self._model._variants.first()  # A session is ready once it is made.
         self._options = sess_options
         self._providers = [_CUDA, _CPU] if target else [_CPU]
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
 
+    def _compile_again(self, source: Source, **changes: Any) -> None:
+        options = self._model._options.to_json() | changes
+        self._model = compile_or_load(
+            source, self._model._threads_asked, seed=self._model._draws.seed, **options
+        )
+
+    @property
+    def _provider_options(self) -> dict[str, dict[str, str]]:
+        return {provider: {} for provider in self._providers}
+
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
-    ) -> list[np.ndarray]:
+    ) -> list[Any]:
         """The named outputs, or all of them for None or an empty list."""
-        if getattr(run_options, "terminate", False):
-            raise RelaxkitError("the run was not started: RunOptions.terminate is set")
-        if self._model._optional_inputs and session_options.is_onnxruntime(run_options, "RunOptions"):
-            session_options.refuse_adapters(run_options)
-        if not output_names:
-            return self._model.run(input_feed)
-        if isinstance(output_names, str) or any(name not in self._positions for name in output_names):
+        if output_names and (
+            isinstance(output_names, str) or not self._positions.keys() >= set(output_names)
+        ):
             raise RelaxkitError(
                 f"expected a list of outputs from {list(self._positions)}, got {output_names!r}"
             )
-        outputs = self._model.run(input_feed)
-        return [outputs[self._positions[name]] for name in output_names]
+        if run_options is None:
+            outputs = self._model.run(input_feed)
+        else:
+            outputs = self._run_with_options(input_feed, run_options)
+        return [outputs[self._positions[name]] for name in output_names] if output_names else outputs
+
+    def _run_with_options(self, feed: Mapping[str, Any], options: Any) -> list[Any]:
+        if getattr(options, "terminate", False):
+            raise RelaxkitError("the run was not started: RunOptions.terminate is set")
+        if self._model._optional_inputs and session_options.is_onnxruntime(options, "RunOptions"):
+            session_options.refuse_adapters(options)
+        try:
+            with stopping.when(lambda: getattr(options, "terminate", False)):
+                return self._model.run(feed)
+        except RelaxkitError as error:
+            if getattr(options, "terminate", False):
+                raise RelaxkitError("the run was stopped: RunOptions.terminate is set") from error
+            raise
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run in another thread, which calls `callback(outputs, user_data, error)`; no error is ""."""
+
+        def call(feed: Mapping[str, Any]) -> None:
+            try:
+                outputs, error = self.run(output_names, feed, run_options), ""
+            except Exception as failure:
+                outputs, error = [], str(failure)
+            try:
+                callback(outputs, user_data, error)
+            except Exception:
+                logging.getLogger("relaxkit").exception("the callback of run_async failed")
+
+        _helpers(os.getpid()).submit(call, dict(input_feed))
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: Any = None,
+    ) -> list[Any]:
+        feed = {name: binding.as_array(value) for name, value in input_dict_ort_values.items()}
+        return list(map(binding.as_ort_value, self.run(output_names, feed, run_options)))
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        feed = {name: feeds[place].numpy() for place, name in enumerate(feed_names)}
+        for output in self.run(fetch_names, feed, run_options):
+            fetches.push_back(binding.as_ort_value(output)._get_c_value())
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> Any:
+        binding.require_cpu(device_type)
+        return binding.as_ort_value(np.zeros(shape, binding.dtype_of(element_type)))
+
+    def io_binding(self) -> binding.IOBinding:
+        return binding.IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: binding.IOBinding, run_options: Any = None) -> None:
+        if not isinstance(iobinding, binding.IOBinding) or iobinding._session is not self:
+            raise RelaxkitError("an IOBinding must be used with the session that made it")
+        iobinding._run(run_options)
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self._model.inputs)
@@ -117,5 +220,65 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return list(self._providers)
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return self._provider_options
+
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        """Moving between the CPU and a GPU compiles the model for it."""
+        if (on_gpu := _wants_cuda(providers)) != (_CUDA in self._providers):
+            self._compile_again(
+                Source.stored_in(self._model._compiled.archive), target="cuda" if on_gpu else None
+            )
+            self._providers = [_CUDA, _CPU] if on_gpu else [_CPU]
+
     def get_session_options(self) -> Any:
+        if self._options is None and "onnxruntime" in sys.modules:
+            return sys.modules["onnxruntime"].SessionOptions()
         return self._options
+
+    def get_input_memory_infos(self) -> list[Any]:
+        return [binding.host_memory() for _ in self._model.inputs]
+
+    def get_output_memory_infos(self) -> list[Any]:
+        return [binding.host_memory() for _ in self._model.outputs]
+
+    def get_input_epdevices(self) -> list[Any]:
+        return [binding.host_device() for _ in self._model.inputs]
+
+    # The rest is about parts of ONNX Runtime that relaxkit has no need of. Each answers as ONNX Runtime does
+    # where that part is off.
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        return []
+
+    def get_tuning_results(self) -> list[Any]:
+        return []
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        if results and error_on_invalid:
+            raise RelaxkitError("ONNX Runtime's tuning results do not apply to relaxkit's kernels")
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0
+
+    def end_profiling(self) -> str:
+        """The path of no trace: `relaxkit.debug.profile` times the kernels."""
+        return ""
+
+    def disable_fallback(self) -> None:
+        """Nothing falls back from one provider to another."""
+
+    def enable_fallback(self) -> None:
+        """Nothing falls back from one provider to another."""
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """They tune other providers."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """No graph is captured."""
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """The threads of `run_async`. A forked child has none of its parent's."""
+    return ThreadPoolExecutor(thread_name_prefix="relaxkit-async")

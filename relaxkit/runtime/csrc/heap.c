@@ -39,6 +39,8 @@ static size_t hole_count, hole_capacity, piece_count; /* Pieces are blocks and c
 static int trimmed; /* Nothing has run since the last trim, so a freed block is not worth keeping. */
 static int32_t storage_type;
 
+int pool_must_stop(void);
+
 static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
 static void release_pages(Hole hole) {
@@ -138,6 +140,7 @@ int alloc_storage(void*, const TVMFFIAny*, int32_t, TVMFFIAny*) __asm__(
 
 int alloc_storage(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   (void)self, (void)count; /* The arguments are the VM, shape, device, dtype and scope. */
+  if (pool_must_stop()) return -1; /* This comes before every kernel. */
   const TVMFFIShapeCell* shape = (const TVMFFIShapeCell*)(args[1].v_obj + 1);
   size_t bytes = ((size_t)args[3].v_dtype.bits * args[3].v_dtype.lanes + 7) / 8;
   for (size_t axis = 0; axis < shape->size; axis++) {

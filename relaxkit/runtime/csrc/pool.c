@@ -78,6 +78,7 @@ static int busy_cores;
 static unsigned tickets, serving;
 static _Thread_local Run* current;
 static _Thread_local int in_task;
+static _Thread_local atomic_int stop;
 static _Thread_local Weights history[REMEMBERED + 1];
 
 void* heap_take(size_t bytes);
@@ -214,6 +215,15 @@ static void dismiss(Run* run) {
   busy_cores -= run->threads;
   if (serving != tickets) pthread_cond_broadcast(&turn);
   pthread_mutex_unlock(&lock);
+}
+
+/* Another thread sets this to end the calling thread's run. */
+atomic_int* relaxkit_stop_flag(void) { return &stop; }
+
+__attribute__((visibility("hidden"))) int pool_must_stop(void) {
+  if (!atomic_load_explicit(&stop, memory_order_relaxed)) return 0;
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the run was stopped");
+  return 1;
 }
 
 /* Kernels call this just before a parallel loop. With 1, the caller runs all of the loop. */
