@@ -1,0 +1,116 @@
+"""Other people's programs, unmodified, on ONNX Runtime and after `replace_onnxruntime()`.
+
+Each program's results are compared. Then each of its models is timed on the calls that the program made.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+
+import relaxkit
+from benchmarks.packages import PROGRAMS, difference
+from benchmarks.timing import interleaved, report
+from relaxkit.runtime.threads import default_threads
+
+_FIRST_RESULT = """
+import sys
+if sys.argv[2]:
+    import relaxkit
+    relaxkit.replace_onnxruntime()
+from benchmarks.packages import PROGRAMS
+PROGRAMS[sys.argv[1]]()()
+"""
+_LIMIT = 1e-3
+
+Feeds = list[dict[str, np.ndarray]]
+
+
+def recorded(use: Callable[[], Any]) -> tuple[Any, dict[Any, Feeds]]:
+    """What `use` returns, and the calls that it made to each of ONNX Runtime's sessions."""
+    calls: dict[Any, Feeds] = {}
+    run = onnxruntime.InferenceSession.run
+
+    def note(session: Any, output_names: Any, input_feed: Any, *rest: Any, **options: Any) -> Any:
+        types = {arg.name: arg.type[7:-1].replace("float", "float32") for arg in session.get_inputs()}
+        feed = {name: np.array(value, types[name]) for name, value in input_feed.items()}
+        calls.setdefault(session, []).append(feed)
+        return run(session, output_names, input_feed, *rest, **options)
+
+    with mock.patch.object(onnxruntime.InferenceSession, "run", note):
+        return use(), calls
+
+
+def replay(session: Any, feeds: Feeds) -> None:
+    for feed in feeds:
+        session.run(None, feed)
+
+
+def _model_row(program: str, theirs: Any, feeds: Feeds, args: argparse.Namespace) -> dict[str, Any]:
+    """Both get the threads that the program asks for, or else all."""
+    options = theirs.get_session_options()
+    options.intra_op_num_threads = options.intra_op_num_threads or default_threads()
+    kinds = {"ONNX Runtime": onnxruntime.InferenceSession, "relaxkit": relaxkit.InferenceSession}
+    calls = {
+        name: functools.partial(replay, kind(theirs._model_path, options), feeds)
+        for name, kind in kinds.items()
+    }
+    seconds = interleaved(calls, args.rounds, args.seconds)
+    return {
+        "Model": f"{program}: {Path(theirs._model_path).stem}",
+        "Calls": len(feeds),
+        "Threads": options.intra_op_num_threads,
+        **{f"{name} (ms)": value * 1e3 for name, value in seconds.items()},
+        "Speed-up": seconds["ONNX Runtime"] / seconds["relaxkit"],
+    }
+
+
+def _first_result(program: str, replaced: bool) -> float:
+    start, command = time.perf_counter(), [sys.executable, "-c", _FIRST_RESULT, program, "1" * replaced]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL)
+    return time.perf_counter() - start
+
+
+def _measure(program: str, args: argparse.Namespace) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    theirs = PROGRAMS[program]()
+    wanted, calls = recorded(theirs)
+    titles = {"First result, ONNX Runtime (s)": False, "Empty cache (s)": True, "Cached (s)": True}
+    waits = {title: _first_result(program, replaced) for title, replaced in titles.items()}
+    with relaxkit.replace_onnxruntime():
+        ours = PROGRAMS[program]()
+        if not (error := difference(program, ours(), wanted)) < _LIMIT:
+            raise SystemExit(f"{program} gives another result: the difference is {error:.1e}")
+    seconds = interleaved({"theirs": theirs, "ours": ours}, args.rounds, args.seconds)
+    row = {"Program": program, **waits, "Speed-up": seconds["theirs"] / seconds["ours"], "Difference": error}
+    return row, [_model_row(program, session, feeds, args) for session, feeds in calls.items()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("programs", nargs="*", default=list(PROGRAMS), help=", ".join(PROGRAMS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each runtime in each round")
+    args = parser.parse_args()
+    programs, models = [], []
+    for program in args.programs:
+        with tempfile.TemporaryDirectory() as os.environ["RELAXKIT_CACHE_DIR"]:
+            row, rows = _measure(program, args)
+        programs.append(row)
+        models += rows
+    mean = statistics.geometric_mean(row["Speed-up"] for row in models)
+    report("programs", programs + models, geometric_mean_of_models=mean)
+
+
+if __name__ == "__main__":
+    main()
