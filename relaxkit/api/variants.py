@@ -113,7 +113,9 @@ class Variants:
                 program = self._program_for(arrays, loosened, stretched)
                 outputs = program.run(self._feed(program, arrays, extra))
             except RelaxkitError as error:
-                size = str(error).rpartition(f" is 1 {self._hint}")[0].rpartition(", but ")[2]
+                size = (
+                    str(error).rpartition(f" {self._hint}")[0].rpartition(", but ")[2].removesuffix(" is 1")
+                )
                 if not size or size in stretched:
                     raise self._with_names(error, arrays) if disagreeing else error from error.__cause__
                 stretched = tuple(sorted((*stretched, size)))

@@ -134,7 +134,6 @@ class Scope:
     first_checks: list[relax.Expr] = field(default_factory=list)
     # The variables of the checks that read sizes which only arise on the way.
     inner_checks: set[relax.Var] = field(default_factory=set)
-    last_checks: list[relax.Expr] = field(default_factory=list)
     compared: set[tuple[Value, str]] = field(default_factory=set)
     # The symbolic variables that are defined here.
     dimensions: set[tirx.Var] = field(default_factory=set)
@@ -193,8 +192,6 @@ class Builder:
         tvm_private.begin_block(self.blocks)
         try:
             yield scope
-            for check in scope.last_checks:
-                self.blocks.emit(check, "check")
         finally:
             body = tvm_private.end_block(self.blocks)
             tvm_private.begin_block(self.blocks)
@@ -303,7 +300,6 @@ class Builder:
             self._scopes[-1].inner_checks.add(self.blocks.emit(check, "check"))
 
     def require_all_equal(self, x: Value, expected: Dim, need: str) -> None:
-        """Check every element, but only as the scope ends: no memory access may rely on it."""
         scope, expected = self._scopes[-1], self.symbols.simplify(expected)
         if x.small is not None:
             for item in x.small.reshape(-1).tolist():
@@ -313,7 +309,7 @@ class Builder:
             flat = relax.op.astype(relax.op.flatten(x.expr), "int64")
             differs = relax.op.astype(relax.op.not_equal(flat, scalar(expected).expr), "int64")
             (count,) = self.read_dims(self.wrap(relax.op.sum(differs, keepdims=True), x.sources))
-            scope.last_checks.append(relax.op.assert_op(count < 1, format=f"{self.node_label} needs {need}"))
+            self.check(count < 1, f"{self.node_label} needs {need}")
 
     def visible(self) -> set[tirx.Var]:
         """The symbolic variables that can be used here."""

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from relaxkit.base.errors import RelaxkitError
 
-# Ends the message of a run-time check which a dimension of 1 may fail although ONNX would broadcast it.
-BROADCAST_HINT = "(to broadcast a dimension of 1 here, fix the inputs' shapes)"
+# Ends the message of a run-time check of something that a program takes for granted, and ONNX does not.
+# What stands between ", but " and this, such as a size that is 1, can be passed as `stretched` to allow it.
+BROADCAST_HINT = "(relaxkit.compile allows this, by compiling more general code)"
 
 
 class NodeError(RelaxkitError):

@@ -352,3 +352,12 @@ def per_channel(parameter: Value, x: Value, what: str, axis: int = 1) -> Value:
     """A vector with an element for each channel of `x`, shaped to broadcast against it."""
     parameter = conform(cast(parameter, x.dtype), [x.shape[axis]], what)
     return view(parameter, replaced([1] * x.rank, axis, x.shape[axis]))
+
+
+def as_one_operator(fusion: str, inputs: list[Value], body: Any, **attributes: Any) -> list[Value]:
+    """`body(*inputs)` in a function of its own, for which a target may have a kernel."""
+    builder = current()
+    result = builder.private_function(fusion, inputs, body, {"relaxkit.fusion": fusion, **attributes})
+    is_tuple = isinstance(result.ty, relax.TupleType)
+    fields = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
+    return [builder.wrap(field, frozenset().union(*(x.sources for x in inputs))) for field in fields]

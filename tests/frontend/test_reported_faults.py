@@ -267,3 +267,9 @@ def test_a_size_read_at_run_time_that_is_used_only_as_a_value():
     x = rand(0, 3)
     (y,) = relaxkit.compile(model(text)).run({"x": x, "n": np.array([5])})
     np.testing.assert_allclose(y, np.tanh(x) * 5, rtol=1e-6)
+
+
+def test_reductions_over_a_symbolic_size_of_zero_give_their_starting_values():
+    proto = model("""(float[N,3] x) => (float[1,1] s, float[1,1] p, float[1,1] m) {
+        s = ReduceSum(x)  p = ReduceProd(x)  m = ReduceMax(x) }""")
+    check(proto, {"x": rand(0, 4, 3)}, {"x": rand(0, 0, 3)})

@@ -47,6 +47,12 @@ def _scheduled(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     for block in [block for block in reversed(blocks) if not _inline(sch, block)]:
         with contextlib.suppress(ScheduleError):
             _schedule_block(sch, block, machine)
+    # A reduction starts in the first turn of its loops, and over an empty tensor they have none.
+    for block in sch.get_child_blocks(sch.get_sblock("root")) if blocks else []:
+        if sch.get(block).init is not None and not is_static(_size(sch.get(block))):
+            with contextlib.suppress(ScheduleError):
+                loops = sch.get_loops(block)
+                sch.decompose_reduction(block, next(x for x in loops if not _is_spatial(sch, block, x)))
     return sch.mod["main"]
 
 

@@ -29,9 +29,23 @@ def _scaled(x: Value, factor: float) -> Value:
     )
 
 
-@converter("FusedMatMul", domain=MICROSOFT)
-def fused_matmul(a: Value, b: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
-    a, b = (ops.move_axis(x, -1, -2) if swap and x.rank > 1 else x for x, swap in ((a, transA), (b, transB)))
+def _arranged_for_product(x: Value, transposed: int, rows_first: int) -> Value:
+    x = ops.move_axis(x, 0, -2) if rows_first else x
+    return ops.move_axis(x, -1, -2) if transposed and x.rank > 1 else x
+
+
+@converter("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    a, b = _arranged_for_product(a, transA, transBatchA), _arranged_for_product(b, transB, transBatchB)
     return _scaled(ops.matmul(a, b), alpha)
 
 

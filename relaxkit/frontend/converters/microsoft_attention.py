@@ -1,13 +1,20 @@
 """The transformer operators of ONNX Runtime's com.microsoft domain."""
 
+import functools
+from typing import Any
+
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend import symbols as sym
+from relaxkit.frontend.builder import Value, constant, current, scalar
 from relaxkit.frontend.converters import attention as core
 from relaxkit.frontend.converters.indexing import gather
+from relaxkit.frontend.converters.microsoft_quantized import matmul_integer_to_float
 from relaxkit.frontend.converters.normalization import layer_norm
+from relaxkit.frontend.converters.quantization import dequantize
 from relaxkit.frontend.converters.reductions import reduce, softmax
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.symbols import Dim
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT)
@@ -37,78 +44,30 @@ def rotary_embedding(
     return core.rotary_embedding(x, cos, sin, position_ids, **options)
 
 
-@converter("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_key: Value | None,
-    past_value: Value | None,
-    last_positions: Value,
-    total_length: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    position_ids: Value | None = None,
-    bias: Value | None = None,
-    head_sink: Value | None = None,
-    *,
-    num_heads: int,
-    kv_num_heads: int,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
-    local_window_size: int = -1,
-    scale: float = 0.0,
-    softcap: float = 0.0,
-    smooth_softmax: int = 0,
-    causal: int = 1,
-    qk_output: int = 0,
-) -> list[Value]:
-    choice("causal", causal, [1])
-    choice("qk_output", qk_output, [0])
-    if key is None or value is None:
-        size = query.shape[-1] // (num_heads + 2 * kv_num_heads)
-        query, key, value = ops.split(
-            query, 2, [size * heads for heads in (num_heads, kv_num_heads, kv_num_heads)]
-        )
-    query, key, value = map(core.split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
-    past, length = 0 if past_key is None else past_key.shape[2], query.shape[2]
-    need = "every sequence to fill its cache: padded batches and preallocated caches are not supported"
-    current().require_all_equal(last_positions, past + length - 1, need)
-    current().require_all_equal(total_length, past + length, need)
-    if do_rotary:
-        if cos is None or sin is None:
-            raise Unsupported("do_rotary needs cos_cache and sin_cache")
-        places = position_ids or ops.unsqueeze(ops.arange(past, length), 0)
-        tables = gather(cos, places), gather(sin, places)
-        query, key = (core.rotated(x, *tables, rotary_interleaved) for x in (query, key))
-    key, value = core.after(past_key, key), core.after(past_value, value)
-    scores = core.capped(core.scaled_scores(query, key, scale or None), softcap)
-    visible = core.in_window(scores, past, local_window_size - 1 if local_window_size > 0 else -1, 0)
-    scores = ops.add(scores, core.mask_bias(scores, visible, bias))
-    if head_sink is None and smooth_softmax != 1:
-        weights = softmax(scores)
-    else:
-        # The sink is one more key, which has no value.
-        sink = (
-            constant(0, scores.dtype)
-            if head_sink is None
-            else ops.per_channel(head_sink, scores, "head_sink")
-        )
-        extended = ops.concat([scores, ops.broadcast_to(sink, [*scores.shape[:3], 1])], 3)
-        weights = ops.window(softmax(extended), 3, 0, scores.shape[3])
-    return [core.merge_heads(core.weighted_values(weights, value)), key, value]
+def _between_ends(mask: Value, batch: Dim, keys: Dim) -> Value:
+    """The mask has each sequence's end. If it is twice as long as the batch, their starts follow."""
+    places, count = ops.arange(0, keys), mask.shape[0]
+    if current().symbols.same(count, batch):
+        return ops.less(places, ops.view(mask, [batch, 1]))
+    forms = (sym.equals(count, size) for size in (batch, 2 * batch, 3 * batch + 2))
+    current().require(sym.any_of(*forms), "a mask with one, two or three numbers for each sequence")
+    ends, last = (ops.unsqueeze(ops.window(mask, 0, at, batch), 1) for at in (0, count - batch))
+    starts = ops.where(scalar(sym.equals(count, 2 * batch), "bool"), last, 0)
+    return ops.logical_and(ops.less_equal(starts, places), ops.less(places, ends))
 
 
 def _padding_bias(mask: Value, scores: Value, fill: float) -> Value:
-    """From the lengths (batch,), or ones and zeros of (batch, keys) or (batch, queries, keys)."""
-    choice("the rank of the mask", mask.rank, [1, 2, 3])
-    mask = ops.cast(ops.conform(mask, [scores.shape[0], *mask.shape[1:]], "the mask"), "int64")
-    shown = (
-        ops.less(ops.arange(0, scores.shape[3]), ops.unsqueeze(mask, 1))
-        if mask.rank == 1
-        else ops.less(0, mask)
-    )
-    return ops.where(ops.unsqueeze(shown, *range(1, 5 - shown.rank)), constant(0, scores.dtype), fill)
+    """From positions, or ones and zeros of (batch, keys), (batch, queries, keys) or (batch, 1, N, N)."""
+    choice("the rank of the mask", mask.rank, [1, 2, 3, 4])
+    (batch, _, queries, keys), mask = scores.shape, ops.cast(mask, "int64")
+    if mask.rank == 4:
+        for axis, start, count in ((2, keys - queries, queries), (3, 0, keys)):
+            current().require(start >= 0, "no more queries than keys with a mask of rank 4")
+            current().require(keys <= mask.shape[axis], "a mask as long as the keys")
+            mask = ops.window(mask, axis, start, count)
+    shown = _between_ends(mask, batch, keys) if mask.rank == 1 else ops.less(0, mask)
+    shown = ops.broadcastable(ops.unsqueeze(shown, *range(1, 5 - shown.rank)), scores.shape, "the mask")
+    return ops.where(shown, constant(0, scores.dtype), fill)
 
 
 @converter("MultiHeadAttention", domain=MICROSOFT)
@@ -148,23 +107,19 @@ def multi_head_attention(
     return [core.merge_heads(core.weighted_values(softmax(scores), value)), key, value]
 
 
-@converter("Attention", domain=MICROSOFT)
-def projected_attention(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
+def _attend_to_projection(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
+    wanted: list[bool],
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     qkv_hidden_sizes: list[int] | None = None,
     scale: float = 0.0,
     unidirectional: int = 0,
-    wanted: list[bool],
 ) -> list[Value]:
-    projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
     query, key, value = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     pasts = [] if past is None else [ops.squeeze(part, 0) for part in ops.split(past, 0, [1, 1])]
     y, *presents = multi_head_attention(
@@ -176,6 +131,45 @@ def projected_attention(
         unidirectional=unidirectional,
     )
     return [y, ops.concat([ops.unsqueeze(part, 0) for part in presents], 0)] if any(wanted[1:]) else [y]
+
+
+# ONNX Runtime has these on GPUs only.
+_NOT_ON_A_CPU = {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": ...}
+
+
+@converter("Attention", domain=MICROSOFT, like=_attend_to_projection, defaults=_NOT_ON_A_CPU)
+def projected_attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    *,
+    wanted: list[bool],
+    **options: Any,
+) -> list[Value]:
+    projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
+    return _attend_to_projection(projected, mask, past, attention_bias, wanted, **options)
+
+
+@converter("QAttention", domain=MICROSOFT, like=_attend_to_projection, defaults=_NOT_ON_A_CPU)
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask: Value | None = None,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    wanted: list[bool],
+    **options: Any,
+) -> list[Value]:
+    projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _attend_to_projection(projected, mask, past, None, wanted, **options)
 
 
 @converter("EmbedLayerNormalization", domain=MICROSOFT)
@@ -193,12 +187,39 @@ def embed_layer_norm(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> list[Value]:
+    tables = [table and functools.partial(gather, table) for table in (words, positions, segments)]
+    return _embedded(token_ids, position_ids, segment_ids, tables, gamma, beta, mask, epsilon)
+
+
+@converter("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_norm(
+    token_ids: Value, segment_ids: Value | None, *rest: Any, epsilon: float = 1e-12
+) -> list[Value]:
+    """`rest` is three tables, gamma and beta, then the mask, then their five scales and zero points."""
+    stored = list(zip(rest[:5], rest[6:11], rest[11:], strict=True))
+
+    def rows(table: Value, scale: Value, zero: Value, ids: Value) -> Value:
+        return dequantize(gather(table, ids), scale, zero)
+
+    tables = [parts[0] and functools.partial(rows, *parts) for parts in stored[:3]]
+    gamma, beta = (dequantize(*parts) for parts in stored[3:])
+    return _embedded(token_ids, None, segment_ids, tables, gamma, beta, rest[5], epsilon)
+
+
+def _embedded(
+    token_ids: Value,
+    position_ids: Value | None,
+    segment_ids: Value | None,
+    tables: list[Any],
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    epsilon: float,
+) -> list[Value]:
+    """Each of `tables` looks up rows."""
     expect(token_ids.rank == 2, "input_ids must have rank 2")
-    total = ops.add(
-        gather(words, token_ids), gather(positions, position_ids or ops.arange(0, token_ids.shape[1]))
-    )
-    if segment_ids is not None and segments is not None:
-        total = ops.add(total, gather(segments, segment_ids))
+    ids = token_ids, position_ids or ops.arange(0, token_ids.shape[1]), segment_ids
+    total = ops.combine("add", [table(own) for table, own in zip(tables, ids, strict=True) if table and own])
     if mask is None:
         lengths = ops.full(token_ids.shape[:1], 0, "int32")
     else:

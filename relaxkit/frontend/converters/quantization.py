@@ -130,14 +130,6 @@ def _dequantized_blocks(x: Value, scale: Value, zero: Value | None, axis: int, b
     return ops.move_axis(ops.window(widened, x.rank - 1, 0, length), -1, axis)
 
 
-def _as_one_operator(fusion: str, inputs: list[Value], body: Any, **attributes: Any) -> list[Value]:
-    builder = current()
-    result = builder.private_function(fusion, inputs, body, {"relaxkit.fusion": fusion, **attributes})
-    is_tuple = isinstance(result.ty, relax.TupleType)
-    fields = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
-    return [builder.wrap(field, frozenset().union(*(x.sources for x in inputs))) for field in fields]
-
-
 @converter("DynamicQuantizeLinear")
 def dynamic_quantize(x: Value) -> list[Value]:
     def body(x: Value) -> list[Value]:
@@ -146,7 +138,7 @@ def dynamic_quantize(x: Value) -> list[Value]:
         zero = _saturated(ops.elementwise("round", ops.subtract(0, ops.divide(low, scale))), "uint8")
         return [quantize(x, scale, zero), scale, zero]
 
-    y, scale, zero = _as_one_operator("dynamic_quantize", [x], body)
+    y, scale, zero = ops.as_one_operator("dynamic_quantize", [x], body)
     return [ops.view(y, x.shape), scale, zero]
 
 
@@ -155,13 +147,13 @@ def _centered(x: Value, zero: Value | None, axis: int) -> Value:
     if x.is_float:
         raise Unsupported("8-bit floats are not supported")
     wide = ops.apply(relax.op.astype, x, "int32")
-    zero = constant(0, x.dtype) if zero is None else _along(zero, x, axis)
+    zero = constant(0, x.dtype) if zero is None else along(zero, x, axis)
     return ops.subtract(
         wide, ops.apply(relax.op.astype, ops.broadcastable(zero, x.shape, "the zero point"), "int32")
     )
 
 
-def _along(parameter: Value, x: Value, axis: int) -> Value:
+def along(parameter: Value, x: Value, axis: int) -> Value:
     """A vector is laid along `axis`, without leading dimensions of 1."""
     if _is_single(parameter):
         return ops.view(parameter, ())
@@ -177,7 +169,7 @@ def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
     return ops.matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
 
 
-def _requantized(total: Value, factor: Value, y_scale: Value, y_zero: Value) -> Value:
+def requantized(total: Value, factor: Value, y_scale: Value, y_zero: Value) -> Value:
     return quantize(
         ops.multiply(ops.cast(total, "float32"), ops.divide(factor, y_scale)), constant(1, "float32"), y_zero
     )
@@ -194,8 +186,8 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    factor = ops.multiply(_along(a_scale, a, -2), _along(b_scale, b, -1))
-    return _requantized(
+    factor = ops.multiply(along(a_scale, a, -2), along(b_scale, b, -1))
+    return requantized(
         matmul_integer(a, b, a_zero, b_zero), factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ())
     )
 
@@ -222,62 +214,5 @@ def qlinear_conv(
 ) -> Value:
     total = conv_integer(x, weight, x_zero, weight_zero, **geometry)
     total = total if bias is None else ops.add(total, ops.per_channel(bias, total, "the bias"))
-    factor = ops.multiply(ops.reshape(x_scale, ()), _along(weight_scale, total, 1))
-    return _requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
-
-
-def _unpacked(packed: Value, bits: int) -> Value:
-    """Bytes to floats, the low bits first, along the last axis."""
-    if bits < 8:
-        shifted = ops.elementwise(
-            "right_shift", ops.unsqueeze(packed, -1), constant(np.arange(0, 8, bits), "uint8")
-        )
-        fields = ops.elementwise("bitwise_and", shifted, 2**bits - 1)
-        packed = ops.view(fields, [*packed.shape[:-1], packed.shape[-1] * 8 // bits])
-    return ops.cast(packed, "float32")
-
-
-# `accuracy_level` permits a lower precision; it does not ask for one.
-@converter("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    x: Value,
-    packed: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    group_index: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Value:
-    choice("bits", bits, [2, 4, 8])
-    if group_index is not None:
-        raise Unsupported("g_idx is not supported")
-    expect(
-        min(K, N, block_size) > 0 and block_size % 8 == 0 and packed.dtype == "uint8",
-        "the weight is malformed",
-    )
-    blocks = -(-K // block_size)
-    packed, scales = (
-        ops.reshape(packed, [N, blocks, block_size * bits // 8]),
-        ops.reshape(scales, [N, blocks]),
-    )
-    if zeros is None:
-        zeros = constant(np.full([N, blocks], 2 ** (bits - 1), np.float32))
-    elif zeros.is_float:
-        zeros = ops.reshape(zeros, [N, blocks])
-    else:
-        zeros = ops.window(_unpacked(ops.reshape(zeros, [N, -(-blocks * bits // 8)]), bits), 1, 0, blocks)
-
-    def body(packed: Value, scales: Value, zeros: Value) -> list[Value]:
-        weight = ops.multiply(
-            ops.subtract(_unpacked(packed, bits), ops.unsqueeze(zeros, -1)), ops.unsqueeze(scales, -1)
-        )
-        return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
-
-    (weight,) = _as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, block_size=block_size)
-    y = ops.matmul(x, ops.transpose(weight, [1, 0]))
-    return y if bias is None else ops.add(y, bias)
+    factor = ops.multiply(ops.reshape(x_scale, ()), along(weight_scale, total, 1))
+    return requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))

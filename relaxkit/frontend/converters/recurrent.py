@@ -7,33 +7,22 @@ from tvm import relax
 
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, current
-from relaxkit.frontend.converters.registry import CONVERTERS, choice, converter
+from relaxkit.frontend.converters.named_activations import PARAMETERS, activated
+from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.loops import Step, loop
 from relaxkit.frontend.symbols import Dim
 
 Activation = Callable[..., Value]
 
-# Each with the parameters that it takes from activation_alpha and activation_beta.
-_ACTIVATIONS = {
-    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus"), ()),
-    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
-    **dict.fromkeys(("HardSigmoid", "Affine", "ScaledTanh"), ("alpha", "beta")),
-}
-
 
 def _activation(name: str, parameters: dict[str, Iterator[float]], clip: float | None) -> Activation:
-    name = next((known for known in _ACTIVATIONS if known.lower() == name.lower()), name)
-    choice("the activation", name, list(_ACTIVATIONS))
-    options = {key: value for key in _ACTIVATIONS[name] if (value := next(parameters[key], None)) is not None}
+    name = next((known for known in PARAMETERS if known.lower() == name.lower()), name)
+    options = {key: next(parameters[key], None) for key in PARAMETERS.get(name, ()) if key in parameters}
 
     def activate(x: Value, clipped: bool = True) -> Value:
         x = x if clip is None or not clipped else ops.apply(relax.op.clip, x, -clip, clip)
-        if name == "Affine":
-            return ops.add(ops.multiply(x, options["alpha"]), options["beta"])
-        if name == "ScaledTanh":
-            return ops.multiply(ops.elementwise("tanh", ops.multiply(x, options["beta"])), options["alpha"])
-        return CONVERTERS["", name]([x], options, 22, [True])[0]
+        return activated(x, name, options)
 
     return activate
 

@@ -2,12 +2,12 @@
 
 A converter's signature says what it handles. Positional parameters are the node's inputs, and keyword-only
 parameters its attributes; a node with any other is refused. An attribute that later opsets turned into an
-input arrives in the positional parameter of its name, as a constant. Two keywords are special: `opset`,
-and `wanted`, which tells for each output whether anything reads it.
+input arrives in the positional parameter of its name, as a constant. Two keywords are special, if they have
+no default: `opset`, and `wanted`, which tells for each output whether anything reads it.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from relaxkit.frontend.errors import Unsupported
 
 MICROSOFT = "com.microsoft"
 # A hint about reusing memory, in opset 1.
-_WITHOUT_EFFECT = ("consumed_inputs",)
+_WITHOUT_EFFECT = {"consumed_inputs": ...}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,33 +33,48 @@ class Subgraph:
 
 
 class Converter:
-    def __init__(self, function: Callable[..., Any], standard: bool, attributes: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        standard: bool,
+        passed_on: Iterable[str] = (),
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         parameters = inspect.signature(function).parameters.values()
         self.function = function
         self.standard = standard
+        self.defaults = {**_WITHOUT_EFFECT, **(defaults or {})}
         self.inputs = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         self.variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        self.keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY}
-        self.attributes = {*self.keywords, *self.inputs, *attributes, *_WITHOUT_EFFECT} - {"opset", "wanted"}
+        self.special = {p.name for p in parameters if p.name in ("opset", "wanted") and p.default is p.empty}
+        self.keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY} - self.special
+        self.attributes = {*self.keywords, *self.inputs, *passed_on, *self.defaults}
+
+    def _handles(self, name: str, value: Any) -> bool:
+        return name in self.attributes and self.defaults.get(name, ...) in (..., value)
 
     def unhandled(self, node: onnx.NodeProto) -> Iterator[str]:
-        yield from (f"the attribute {a.name}" for a in node.attribute if a.name not in self.attributes)
+        for attribute in node.attribute:
+            # What a function's caller gives is not known yet.
+            value = self.defaults.get(attribute.name)
+            if attribute.name in self.defaults and not attribute.ref_attr_name:
+                value = attribute.s.decode(errors="replace") or attribute.i
+            if not self._handles(attribute.name, value):
+                yield f"the attribute {attribute.name}"
         if not self.variadic:
             yield from (f"input {i}" for i, name in enumerate(node.input) if name and i >= len(self.inputs))
 
     def __call__(
         self, inputs: list[Any], attributes: Mapping[str, Any], opset: int, wanted: list[bool]
     ) -> list[Any]:
-        if unknown := attributes.keys() - self.attributes:
+        if unknown := [name for name, value in attributes.items() if not self._handles(name, value)]:
             raise Unsupported(f"the attribute {min(unknown)} is not supported")
-        options = {
-            name: value for name, value in {"opset": opset, "wanted": wanted}.items() if name in self.keywords
-        }
+        options = {name: {"opset": opset, "wanted": wanted}[name] for name in self.special}
         for name, value in attributes.items():
             if name in self.inputs:
                 array = np.asarray(value, "int64" if value == [] else None)
                 options[name] = constant(array, "float32" if array.dtype.kind == "f" else None)
-            elif name not in _WITHOUT_EFFECT:
+            elif name not in self.defaults:
                 options[name] = value
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
@@ -71,18 +86,23 @@ CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
 def converter(
-    *op_types: str, domain: str = "", standard: bool = True, like: Callable[..., Any] | None = None
+    *op_types: str,
+    domain: str = "",
+    standard: bool = True,
+    like: Callable[..., Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a converter. It returns a Value, or a list of them in which None is an unsupported output.
 
     `standard` is False for operators that ONNX Runtime puts in ONNX's own domain. A converter that
-    passes its `**attributes` on to another function names that function in `like`.
+    passes its `**attributes` on to another function names that function in `like`. The attributes in
+    `defaults` are accepted at these values only, or at any where that is `...`, and are not passed.
     """
 
     def register(function: Function) -> Function:
         for op_type in op_types:
             CONVERTERS[domain, op_type] = Converter(
-                function, standard, sorted(Converter(like, standard).keywords) if like else ()
+                function, standard, Converter(like, standard).keywords if like else (), defaults
             )
         return function
 

@@ -1,0 +1,160 @@
+"""The 8-bit operators that ONNX Runtime's quantizers and optimizer write, in terms of ONNX's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from relaxkit.frontend import ops
+from relaxkit.frontend.builder import Value, constant
+from relaxkit.frontend.converters.convolution import conv
+from relaxkit.frontend.converters.named_activations import activated
+from relaxkit.frontend.converters.pooling import average_pool, max_pool
+from relaxkit.frontend.converters.quantization import (
+    along,
+    dequantize,
+    dynamic_quantize,
+    matmul_integer,
+    qlinear_conv,
+    quantize,
+    requantized,
+)
+from relaxkit.frontend.converters.reductions import reduce
+from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, converter
+from relaxkit.frontend.errors import expect
+
+Zero = Value | None
+
+
+@converter("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Zero = None,
+    b_zero: Zero = None,
+    bias: Value | None = None,
+) -> Value:
+    total = ops.cast(matmul_integer(a, b, a_zero, b_zero), a_scale.dtype)
+    y = ops.multiply(total, ops.multiply(along(a_scale, a, -1), along(b_scale, b, -1)))
+    return y if bias is None else ops.add(y, bias)
+
+
+@converter("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    x: Value, b: Value, b_scale: Value, b_zero: Zero = None, bias: Value | None = None
+) -> Value:
+    a, a_scale, a_zero = dynamic_quantize(x)
+    return matmul_integer_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converter("QGemm", domain=MICROSOFT)
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    bias: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero: Zero = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    expect(a.rank == b.rank == 2, "A and B must be matrices")
+    a, b = (ops.transpose(x, [1, 0]) if swap else x for x, swap in ((a, transA), (b, transB)))
+    total = matmul_integer(a, b, a_zero, b_zero)
+    total = total if bias is None else ops.add(total, ops.broadcastable(bias, total.shape, "C"))
+    factor = ops.multiply(ops.multiply(ops.reshape(a_scale, ()), alpha), along(b_scale, b, -1))
+    if y_scale is None or y_zero is None:
+        return ops.multiply(ops.cast(total, "float32"), factor)
+    return requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+
+
+def _in_layout(channels_last: int, function: Callable[[Value], Value], x: Value) -> Value:
+    return ops.move_axis(function(ops.move_axis(x, -1, 1)), 1, -1) if channels_last else function(x)
+
+
+@converter("QLinearConv", domain=MICROSOFT, like=conv)
+def convolve(x: Value, *rest: Value, channels_last: int = 0, **geometry: Any) -> Value:
+    return _in_layout(channels_last, lambda x: qlinear_conv(x, *rest, **geometry), x)
+
+
+@converter("NhwcMaxPool", domain=MICROSOFT, like=max_pool)
+def max_pool_channels_last(x: Value, **geometry: Any) -> Value:
+    return _in_layout(1, lambda x: max_pool(x, wanted=[True], **geometry)[0], x)
+
+
+def _in_floats(function: Callable[..., Value], operands: list[Any], scale: Value, zero: Zero) -> Value:
+    """`operands` has each tensor followed by its scale and its zero point."""
+    expect(operands and len(operands) % 3 == 0, "each input needs a scale and a zero point")
+    y = function(*(dequantize(*operands[i : i + 3]) for i in range(0, len(operands), 3)))
+    return quantize(y, scale, zero or constant(0, operands[0].dtype))
+
+
+def _binary(function: Callable[..., Value]) -> Callable[..., Value]:
+    def convert(
+        a: Value,
+        a_scale: Value,
+        a_zero: Zero,
+        b: Value,
+        b_scale: Value,
+        b_zero: Zero,
+        y_scale: Value,
+        y_zero: Zero = None,
+    ) -> Value:
+        return _in_floats(function, [a, a_scale, a_zero, b, b_scale, b_zero], y_scale, y_zero)
+
+    return convert
+
+
+converter("QLinearAdd", domain=MICROSOFT)(_binary(ops.add))
+converter("QLinearMul", domain=MICROSOFT)(_binary(ops.multiply))
+
+
+def _unary(op_type: str) -> Callable[..., Any]:
+    """Register a function of floats, whose keywords are the attributes, for 8-bit tensors."""
+
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
+        @converter(op_type, domain=MICROSOFT, like=function)
+        def convert(
+            x: Value,
+            scale: Value,
+            zero: Zero,
+            y_scale: Value,
+            y_zero: Zero = None,
+            *,
+            channels_last: int = 0,
+            **options: Any,
+        ) -> Value:
+            def compute(x: Value) -> Value:
+                return _in_floats(lambda x: function(x, **options), [x, scale, zero], y_scale, y_zero)
+
+            return _in_layout(channels_last, compute, x)
+
+        return function
+
+    return register
+
+
+_unary("QLinearAveragePool")(average_pool)
+_unary("QLinearGlobalAveragePool")(lambda x: reduce("mean", x, range(2, x.rank)))
+_unary("QLinearSigmoid")(lambda x: activated(x, "Sigmoid", {}))
+_unary("QLinearLeakyRelu")(lambda x, *, alpha=0.01: activated(x, "LeakyRelu", {"alpha": alpha}))
+
+
+@_unary("QLinearSoftmax")
+def _softmax(x: Value, *, axis: int = -1, opset: int = 13) -> Value:
+    return CONVERTERS["", "Softmax"]([x], {"axis": axis}, opset, [True])[0]
+
+
+@converter("QLinearConcat", domain=MICROSOFT)
+def concatenate(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> Value:
+    return _in_floats(lambda *parts: ops.concat(parts, axis), list(operands), y_scale, y_zero)
+
+
+@converter("QLinearWhere", domain=MICROSOFT)
+def choose(condition: Value, *operands: Value) -> Value:
+    return _in_floats(lambda a, b: ops.where(condition, a, b), list(operands[:6]), *operands[6:])

@@ -1,0 +1,27 @@
+"""The activations that an operator names in an attribute."""
+
+from collections.abc import Mapping
+
+from relaxkit.frontend import ops
+from relaxkit.frontend.builder import Value
+from relaxkit.frontend.converters.registry import CONVERTERS, choice
+
+# Each with its parameters, in the order in which they are listed.
+PARAMETERS = {
+    **dict.fromkeys(("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus", "HardSwish"), ()),
+    **dict.fromkeys(("LeakyRelu", "ThresholdedRelu", "Elu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "Affine", "ScaledTanh"), ("alpha", "beta")),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+def activated(x: Value, name: str, parameters: Mapping[str, float | None]) -> Value:
+    """A parameter that is missing or None has the operator's default."""
+    choice("the activation", name, list(PARAMETERS))
+    options = {key: value for key in PARAMETERS[name] if (value := parameters.get(key)) is not None}
+    if name == "Affine":
+        return ops.add(ops.multiply(x, options["alpha"]), options["beta"])
+    if name == "ScaledTanh":
+        return ops.multiply(ops.elementwise("tanh", ops.multiply(x, options["beta"])), options["alpha"])
+    return CONVERTERS["", name]([x], options, 22, [True])[0]
