@@ -24,6 +24,7 @@ from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmet
 from relaxkit.passes.finalize.store_lets import StoreLets
 from relaxkit.passes.lower.lift import LiftPacking, MarkWeights
 from relaxkit.passes.rewrite.precompute import Precompute
+from relaxkit.passes.rewrite.recurrence import UseRecurrentKernels
 from relaxkit.runtime.devices import device_of
 
 STAGES = ("prepare", "rewrite", "fuse", "lower", "legalize", "schedule", "finalize")
@@ -33,6 +34,7 @@ def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str
     return {
         "prepare": [
             WarnIfLegalized(),
+            *([UseRecurrentKernels(target)] if device_of(target).is_host else []),
             NormalizeControlFlow(),
             InsertChecks(target),
             relax.transform.CanonicalizeBindings(),

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -381,8 +382,9 @@ class Builder:
         self, name: str, inputs: Sequence[Value], body: Callable[..., Sequence[Value]], attrs: dict[str, Any]
     ) -> relax.Expr:
         """Call a new function that computes `body(*inputs)`, so that a pass can treat it as one operator."""
+        own = functools.cache(lambda _: self.new_dims(1, frozenset())[0])
         shapes = [
-            [self.new_dims(1, frozenset())[0] if sym.is_symbolic(dim) else dim for dim in value.shape]
+            [own(tvm_ffi.StructuralKey(dim)) if sym.is_symbolic(dim) else dim for dim in value.shape]
             for value in inputs
         ]
         params = [
@@ -394,7 +396,8 @@ class Builder:
             results = [value.expr for value in body(*map(self.wrap, params))]
             result = results[0] if len(results) == 1 else self.bind(relax.Tuple(results))
         self.node_name = outer
-        function = relax.Function(params, scope.returning(result), result.ty).with_attrs(attrs)
+        is_pure = not relax.analysis.contains_impure_call(steps := scope.returning(result))
+        function = relax.Function(params, steps, result.ty, is_pure).with_attrs(attrs)
         return self.bind(self.blocks.add_func(function, name)(*(value.expr for value in inputs)))
 
 

@@ -356,8 +356,12 @@ def per_channel(parameter: Value, x: Value, what: str, axis: int = 1) -> Value:
 
 def as_one_operator(fusion: str, inputs: list[Value], body: Any, **attributes: Any) -> list[Value]:
     """`body(*inputs)` in a function of its own, for which a target may have a kernel."""
+    return in_function(fusion, inputs, body, {"relaxkit.fusion": fusion, **attributes})
+
+
+def in_function(name: str, inputs: list[Value], body: Any, attributes: dict[str, Any]) -> list[Value]:
     builder = current()
-    result = builder.private_function(fusion, inputs, body, {"relaxkit.fusion": fusion, **attributes})
+    result = builder.private_function(name, inputs, body, attributes)
     is_tuple = isinstance(result.ty, relax.TupleType)
     fields = [relax.TupleGetItem(result, i) for i in range(len(result.ty.fields))] if is_tuple else [result]
     return [builder.wrap(field, frozenset().union(*(x.sources for x in inputs))) for field in fields]

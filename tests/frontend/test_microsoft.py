@@ -106,7 +106,8 @@ def test_four_bit_weights(depth, zeros):
 def test_every_mask_of_attention(shape, masks):
     proto = model(
         f"""(float[B,S,16] x, int32[{shape}] mask) => (float[B,S,16] y) {{
-        y = com.microsoft.Attention<num_heads=2, do_rotary=0, past_present_share_buffer=0>(x, w, b, mask) }}""",
+        y = com.microsoft.Attention<num_heads=2, do_rotary=0, past_present_share_buffer=0>(
+            x, w, b, mask) }}""",
         w=rand(1, 16, 48) / 4, b=rand(2, 48),
     )  # fmt: skip
     check(proto, *({"x": rand(0, 2, 5, 16), "mask": np.int32(mask)} for mask in masks))
@@ -133,8 +134,10 @@ def test_rows_of_a_table_packed_in_bytes(bits, has_zeros):
     bytes_of = np.random.default_rng(0).integers
     proto = model(
         f"""(int64[B,S] ids) => (float[B,S,48] y) {{
-        y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(t, ids, s{", z" * has_zeros}) }}""",
-        t=bytes_of(0, 256, (9, 6 * bits), "uint8"), s=rand(1, 9, 3), z=bytes_of(0, 256, (9, -(-3 * bits // 8)), "uint8"),
+        y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(
+            t, ids, s{", z" * has_zeros}) }}""",
+        t=bytes_of(0, 256, (9, 6 * bits), "uint8"), s=rand(1, 9, 3),
+        z=bytes_of(0, 256, (9, -(-3 * bits // 8)), "uint8"),
     )  # fmt: skip
     check(proto, {"ids": [[0, 8, -2], [3, 3, 1]]})
 

@@ -10,7 +10,8 @@ import relaxkit
 from tests.frontend.support import model
 
 COUNT = 200_000
-ALL = model("""(float[N] x, float[1,3] logits) => (float[N] u, float[N] n, double[N] m, float[N] b, int32[1,K] c,
+ALL = model("""(float[N] x, float[1,3] logits)
+    => (float[N] u, float[N] n, double[N] m, float[N] b, int32[1,K] c,
         float[2,3] fixed, float[2,3] twin, float[4,2] turns) {
     u = RandomUniformLike<low=-1.0, high=3.0>(x)  n = RandomNormalLike<mean=2.0, scale=0.5>(x)
     m = RandomNormalLike<dtype=11>(x)  b = Bernoulli(x)  c = Multinomial<sample_size=20000>(logits)

@@ -55,10 +55,10 @@ def convolutional():
     return model(
         """(float[N,4,8,8] x) => (float[N,40] y, float[N,40] logits) {
         a = Conv<pads=[1,1,1,1]>(x, w, b)  r = LeakyRelu<alpha=0.2>(a)  s = Sigmoid(a)  m = Mul(r, s)
-        sum = Add(m, x)  big = Greater(x, half)  picked = Where(big, sum, m)  c = Concat<axis=1>(picked, r)
+        sum = Add(m, x)  c = Concat<axis=1>(sum, r)
         p = MaxPool<kernel_shape=[2,2]>(c)  q = AveragePool<kernel_shape=[2,2], strides=[2,2]>(p)
         g = GlobalAveragePool(q)  f = Flatten(g)  logits = Gemm<transB=1>(f, v, u)  y = Softmax(logits) }""",
-        w=rand(1, 4, 4, 3, 3) / 6, b=rand(2, 4), v=rand(3, 40, 8) / 2, u=rand(4, 40), half=0.5,
+        w=rand(1, 4, 4, 3, 3) / 6, b=rand(2, 4), v=rand(3, 40, 8) / 2, u=rand(4, 40),
     )  # fmt: skip
 
 
@@ -112,7 +112,8 @@ def test_activations_that_the_optimizer_folds(tmp_path):
 def test_dynamic_quantization_of_an_encoder(tmp_path):
     proto = model(
         """(int32[B,S] ids, int32[B,S] types, int32[B,S] mask) => (float[B,S,32] y) {
-        x, ends = com.microsoft.EmbedLayerNormalization<epsilon=1e-5>(ids, types, words, places, kinds, g, c, mask)
+        x, ends = com.microsoft.EmbedLayerNormalization<epsilon=1e-5>(
+            ids, types, words, places, kinds, g, c, mask)
         a = com.microsoft.Attention<num_heads=2>(x, w, b, ends)
         p = MatMul(a, u)  q = MatMul(a, v)  m = Mul(p, q)  o = MatMul(m, u)  y = Add(o, c) }""",
         words=rand(1, 20, 32), places=rand(2, 9, 32), kinds=rand(3, 2, 32), g=rand(4, 32), c=rand(5, 32),

@@ -25,8 +25,10 @@ def test_elements_of_different_sizes_are_read_erased_and_joined():
     proto = model("""(float[2,T] x, int64 at) => (float[2,A] joined, float[2,B] one_of, int64 count,
             seq(float[2,C]) rest, seq(float[2,D]) longer, seq(float[2,E]) all) {
         s = Shape(x)  n = Gather(s, one)  first = SequenceConstruct(x)  axis = Unsqueeze(one, start)
-        all = Loop(n, yes, first) <body = b (int64 i, bool c, seq(float[2,F]) l) => (bool d, seq(float[2,G]) m) {
-            d = Identity(c)  end = Unsqueeze(i, start)  p = Slice(x, start, end, axis)  m = SequenceInsert(l, p) }>
+        all = Loop(n, yes, first) <body = b (int64 i, bool c, seq(float[2,F]) l)
+                => (bool d, seq(float[2,G]) m) {
+            d = Identity(c)  end = Unsqueeze(i, start)  p = Slice(x, start, end, axis)
+            m = SequenceInsert(l, p) }>
         joined = ConcatFromSequence<axis=1>(all)  one_of = SequenceAt(all, at)  count = SequenceLength(all)
         rest = SequenceErase(all, at)  twice = Add(x, x)  longer = SequenceInsert(all, twice, at) }""",
         **NUMBERS)  # fmt: skip
@@ -40,7 +42,8 @@ def test_two_appends_to_one_list_do_not_meet_and_a_branch_may_append():
         rows = SplitToSequence<keepdims=0>(x)  r = SequenceAt(rows, last)  more = SequenceInsert(rows, r)
         n = Neg(r)  e = Exp(r)  a = SequenceInsert(more, n)
         b = If(c) < then_branch = t () => (seq(float[3]) p) { p = SequenceInsert(more, e) },
-                    else_branch = f () => (seq(float[3]) q) { q = SequenceEmpty() } > }""", **NUMBERS)  # fmt: skip
+                    else_branch = f () => (seq(float[3]) q) { q = SequenceEmpty() } > }""",
+        **NUMBERS)  # fmt: skip
     check(proto, *({"x": rand(n, n, 3), "c": c} for n, c in ((1, True), (4, True), (2, False))))
 
 
