@@ -1,4 +1,4 @@
-"""float32 exp, erf and tanh as plain arithmetic, which vectorizes where a library call cannot.
+"""float32 exp, erf, tanh, sin and cos as plain arithmetic, which vectorizes where a library call cannot.
 
 Coefficients are minimax fits of the relative error, lowest power first. NaN passes through all of them.
 """
@@ -25,6 +25,11 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # ln 2 in two parts; the first is short, so that its product with the exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_SIN_BEYOND_X = (-0.166666596, 0.00833306628, -0.000198096056, 2.60578702e-06)
+# 2**180 / 2π. It is cut into parts of 29 bits, whose float64 products with a float32 are exact.
+_TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E
+_TURNS_IN_PARTS = [(_TURNS >> low) % 2**29 * 2.0 ** (low - 180) for low in (149, 120, 91, 62)]
+_TURNS_REST = _TURNS % 2**62 * 2.0**-180
 
 
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
@@ -128,7 +133,31 @@ def sigmoid(x: Expr) -> Expr:
     return like(x, 1) / (_exp_of_normal_range(_clamp(-x, -88.0, 89.0)) + 1.0)
 
 
-_REPLACEMENTS = {"exp": exp, "erf": erf, "tanh": tanh, "sigmoid": sigmoid}
+def _wave(x: Expr, phase: float) -> Expr:
+    """sin(x + 2π `phase`). Whole turns are dropped from each part's product, so that no x is too large."""
+
+    def turns(wide: Expr) -> Expr:
+        fractions = (let(wide * like(wide, part), lambda p: p - tirx.trunc(p)) for part in _TURNS_IN_PARTS)
+        return sum(fractions, like(wide, phase)) + wide * like(wide, _TURNS_REST)
+
+    def folded(t: Expr) -> Expr:
+        """From half a turn either way to a quarter."""
+        return tirx.Select(t > 0.25, 0.5 - t, tirx.Select(t < -0.25, -0.5 - t, t))
+
+    reduced = let(let(x.astype("float64"), turns), lambda t: t - tirx.floor(t + 0.5))
+    angle = (let(reduced, folded) * like(reduced, math.tau)).astype("float32")
+    return _clamp(let(angle, lambda a: let(a * a, lambda s: a * s * _polynomial(s, _SIN_BEYOND_X) + a)), -1, 1)
+
+
+def sin(x: Expr) -> Expr:
+    return let(x, lambda x: tirx.Select(tirx.abs(x) < 2.0**-12, x, _wave(x, 0)))
+
+
+def cos(x: Expr) -> Expr:
+    return let(x, lambda x: tirx.Select(tirx.abs(x) < 2.0**-12, like(x, 1), _wave(x, 0.25)))
+
+
+_REPLACEMENTS = {"sin": sin, "cos": cos, "exp": exp, "erf": erf, "tanh": tanh, "sigmoid": sigmoid}
 
 
 def _replace_call(call: Any) -> Expr:

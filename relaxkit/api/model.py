@@ -52,8 +52,7 @@ class Model:
         self._metadata, self._draws = interface.metadata, Draws(seed)
         self._gives_lists = any(spec.kind == "sequence" for spec in self._outputs)
         # Whether a call goes straight to the first program; not once any has needed another.
-        code = compiled.archive.manifest.program
-        self._is_direct = bool(code and len(code.inputs) == len(self._inputs) and not self._gives_lists)
+        self._is_direct = not self._gives_lists and (not compiled.needs or compiled.needs.is_deferred)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -81,8 +80,10 @@ class Model:
         An output that is a sequence is a list of arrays.
         """
         if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
+            program = self._compiled.loaded or self._variants.first().program()
             try:
-                return (self._compiled.loaded or self._compiled.program()).run(inputs)
+                if len(program.inputs) == len(self._inputs):
+                    return program.run(inputs)
             except RelaxkitError as error:
                 if not self._variants.could_serve(error):
                     raise

@@ -83,6 +83,14 @@ def pack_depthwise(weights: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(weights.reshape(len(weights), -1).T)
 
 
+def winograd_line_points(weights: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
+    """(O, I, taps...) to (pieces × I, O) at each point of G w, for pieces as long as a row of G."""
+    taps, each = weights.reshape(*weights.shape[:2], -1).transpose(2, 1, 0), len(matrix[0])
+    pieces = np.pad(taps, [(0, -len(taps) % each), (0, 0), (0, 0)]).reshape(-1, each, *taps.shape[1:])
+    points = [sum(np.float64(c) * pieces[:, tap] for tap, c in enumerate(row)) for row in matrix]
+    return np.array(points, weights.dtype).reshape(len(matrix), -1, len(weights))
+
+
 def winograd_points(weights: np.ndarray, matrix: list[list[float]]) -> np.ndarray:
     """(O, I, 3, 3) to (I, O) at each point of G w Gᵀ. No BLAS: a replay must give the same bits."""
     outputs, inputs, size = *weights.shape[:2], len(matrix)

@@ -1,5 +1,6 @@
 """The last changes to a lowered module, which fit it to `Program`."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -68,38 +69,46 @@ def _leaf_types(ty: Any) -> Iterator[Any]:
         yield ty
 
 
-def fresh_outputs(main: relax.Function, result_type: Any) -> list[bool]:
+def fresh_outputs(module: tvm.IRModule, result_type: Any) -> list[bool]:
     """For each output: does it surely lie in storage that this call allocated and no other output uses?"""
-    values = {binding.var: binding.value for block in main.body.blocks for binding in block.bindings}
+    values: dict[relax.Var, Any] = {}
 
-    def origin(expr: Any) -> Any:
+    @functools.cache
+    def storages(expr: Any, path: tuple[int, ...], callers: frozenset[Any]) -> set[Any]:
+        """Those that may hold the field at `path` in nested tuples. None stands for an unknown one."""
         while True:
-            if isinstance(expr, relax.Var) and expr in values:
+            if isinstance(expr, relax.SeqExpr):
+                values.update((b.var, b.value) for block in expr.blocks for b in block.bindings)
+                expr = expr.body
+            elif isinstance(expr, relax.Var) and expr in values:
                 expr = values[expr]
             elif _calls(expr, "vm.builtin.reshape"):
                 expr = expr.args[0]
-            elif isinstance(expr, relax.TupleGetItem) and isinstance(
-                whole := origin(expr.tuple_value), relax.Tuple
-            ):
-                expr = whole.fields[expr.index]
+            elif isinstance(expr, relax.TupleGetItem):
+                expr, path = expr.tuple_value, (expr.index, *path)
+            elif isinstance(expr, relax.Tuple) and path:
+                expr, path = expr.fields[path[0]], path[1:]
+            elif isinstance(expr, relax.If):
+                return storages(expr.true_branch, path, callers) | storages(expr.false_branch, path, callers)
+            elif not isinstance(expr, relax.Call):
+                return {None}
+            elif isinstance(expr.op, tvm.ir.GlobalVar) and expr.op not in callers:
+                expr, callers = module[expr.op].body, callers | {expr.op}
             else:
-                return expr
+                return {expr.args[0] if getattr(expr.op, "name", None) == "relax.vm.alloc_tensor" else None}
 
-    def storages(expr: Any, ty: Any) -> Iterator[Any]:
-        expr = origin(expr)
-        if isinstance(expr, relax.Tuple) and isinstance(ty, relax.TupleType):
-            for field, field_type in zip(expr.fields, ty.fields, strict=True):
-                yield from storages(field, field_type)
-        elif isinstance(expr, relax.Call) and getattr(expr.op, "name", None) == "relax.vm.alloc_tensor":
-            yield expr.args[0]
-        else:
-            yield from (None for _ in _leaf_types(ty))
-
-    fresh, taken = [], set()
-    for storage in storages(main.body.body, result_type):
-        fresh.append(storage is not None and storage not in taken)
-        taken.add(storage)
+    found = [storages(module["main"].body, path, frozenset()) for path in _leaf_paths(result_type)]
+    fresh, taken = [], {None}
+    for own in found:
+        fresh.append(taken.isdisjoint(own))
+        taken |= own
     return fresh
+
+
+def _leaf_paths(ty: Any) -> list[tuple[int, ...]]:
+    if not isinstance(ty, relax.TupleType):
+        return [()]
+    return [(index, *path) for index, field in enumerate(ty.fields) for path in _leaf_paths(field)]
 
 
 def _dimension(size: Any, formulas: bool) -> Dimension:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 from tvm.target import Target
 
@@ -106,8 +107,22 @@ def generator_for(target: Target, use_cache: bool, all_ours: bool) -> Generator:
     return _ByKernel(target, use_cache, all_ours) if device_of(target).is_host else Generator(target)
 
 
+def _at_any_address(function: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Without TVM's promise of 64-byte alignment, which NumPy's arrays could only keep by being copied."""
+    loose = {
+        tensor: tirx.decl_buffer(
+            *(tensor.ty.shape, tensor.ty.dtype, tensor.name, None, tensor.ty.strides, tensor.ty.elem_offset),
+            *(tensor.ty.storage_scope, 1, tensor.ty.offset_factor, None, tensor.ty.layout),
+        )
+        for tensor in function.params
+        if tirx.is_buffer_var(tensor)
+    }
+    body = tvm_ffi.structural_map(function.body, (tirx.Var, lambda var: loose.get(var, var)))
+    return tirx.PrimFunc([loose.get(p, p) for p in function.params], body, function.ret_type, function.attrs)
+
+
 def _compile(unit: tvm.IRModule, target: Target) -> bytes:
-    built = tvm.tirx.build(unit, target)
+    built = tvm.tirx.build(tirx.transform.Apply(_at_any_address)(unit), target)
     with tempfile.TemporaryDirectory(prefix="relaxkit-") as folder:
         built.write_to_file(str(path := Path(folder, "kernel.o")))
         return path.read_bytes()

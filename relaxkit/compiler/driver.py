@@ -198,7 +198,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
 
         with stage("generating code"):
             generator.start(lowered)
-            fresh = calling.fresh_outputs(lowered["main"], module["main"].ret_ty)
+            fresh = calling.fresh_outputs(lowered, module["main"].ret_ty)
             lowered, used = calling.lift_weights(lowered, ledger)
             names = [weight["name"] for weight in used]
             made_by = ledger.recipes(names)
@@ -219,6 +219,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
         weights=used,
         recipes=made_by,
         link_error=link_error,
+        needs_alignment=not (all_ours and "support" in code),
     )
     return Build(Manifest(*described, program, None, files=source.files), sections | code, jit)
 

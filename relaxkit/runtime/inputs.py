@@ -73,13 +73,14 @@ def to_array(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> Any:
 class Binder:
     """The inputs of one call at a time. Its buffers are kept, so that a copy costs no page faults."""
 
-    def __init__(self, specs: Sequence[TensorSpec], device: Any) -> None:
+    def __init__(self, specs: Sequence[TensorSpec], device: Any, needs_alignment: bool = True) -> None:
         self._specs = specs
         self._names = [spec.name for spec in specs]
         self._name_set = frozenset(self._names)
         self._dtypes = [numpy_dtype(spec.dtype) if spec.dtype else None for spec in specs]
         self._device = device
         self._on_cpu = device == tensors.CPU
+        self._needs_alignment = needs_alignment and self._on_cpu
         self._buffers = dict.fromkeys(self._names, tensors.aligned_bytes(0))
         # After a call whose inputs were all small: each one's name and copy, and the copies as tensors.
         self._copies: list[tuple[str, np.ndarray]] | None = None
@@ -139,7 +140,7 @@ class Binder:
         return copy
 
     def _from_array(self, spec: TensorSpec, array: np.ndarray) -> Any:
-        aligned = not self._on_cpu or array.ctypes.data % tensors.ALIGNMENT == 0
+        aligned = array.ctypes.data % tensors.ALIGNMENT == 0 if self._needs_alignment else array.flags.aligned
         tensor = tensors.borrow(array if aligned and array.flags.c_contiguous else self._copy(spec, array))
         return tensor if self._on_cpu else tensors.copy_to(self._device, tensor)
 

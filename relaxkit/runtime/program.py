@@ -4,7 +4,7 @@ import itertools
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,10 @@ def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str,
     return weights
 
 
-def _flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, tvm_ffi.Array):
-        for item in value:
-            yield from _flatten(item)
-    else:
-        yield value
+def _flatten(value: Any) -> list[Any]:
+    if not isinstance(value, tvm_ffi.Array):
+        return [value]
+    return [leaf for item in value for leaf in (_flatten(item) if type(item) is tvm_ffi.Array else (item,))]
 
 
 def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterable[Any]) -> str:
@@ -113,9 +111,12 @@ class Program:
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()
         # An output that the run allocated for it alone is handed over as it is.
-        self._fresh = code.fresh
-        self._all_plain = kind.is_host and all(self._fresh)
-        self._all_plain &= all(spec.dtype and numpy_dtype(spec.dtype).isbuiltin == 1 for spec in self.outputs)
+        self._fresh, self._needs_alignment = code.fresh, code.needs_alignment
+        self._all_plain = kind.is_host and all(
+            spec.kind == "tensor" and spec.dtype and numpy_dtype(spec.dtype).isbuiltin == 1
+            for spec in self.outputs
+        )
+        self._shared = [place for place, fresh in enumerate(code.fresh) if not fresh]
         self._idle = [self._new_caller()]
         weakref.finalize(self, support.trim if support else _clear_stock_pools).atexit = False
 
@@ -135,7 +136,7 @@ class Program:
                 vm = self.new_vm()
         except RuntimeError as error:
             raise RelaxkitError(f"the compiled model could not be started: {error}") from error
-        return Binder(self.inputs, self.device), vm[FORGET], vm["main"]
+        return Binder(self.inputs, self.device, self._needs_alignment), vm[FORGET], vm["main"]
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Check the inputs and return the outputs, which share memory with nothing else."""
@@ -168,9 +169,10 @@ class Program:
             raise RelaxkitError(_describe_failure(error, names, arguments)) from error
         if not self._all_plain:
             return list(map(self._to_numpy, _flatten(result), self._fresh))
-        if isinstance(result, tvm_ffi.Tensor):
-            return [np.from_dlpack(result)]
-        return list(map(np.from_dlpack, _flatten(result)))
+        arrays = list(map(np.from_dlpack, _flatten(result)))
+        for place in self._shared:
+            arrays[place] = arrays[place].copy()
+        return arrays
 
     @staticmethod
     def _to_numpy(value: Any, fresh: bool) -> np.ndarray:

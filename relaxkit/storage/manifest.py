@@ -47,6 +47,8 @@ class Code:
     weights: list[dict[str, Any]]
     recipes: dict[str, Any]
     link_error: str | None = None
+    # Whether an input must start at a multiple of 64 bytes, and not just of its element's size.
+    needs_alignment: bool = True
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,36 @@ def test_winograd_on_images_large_enough_for_bands(inputs, outputs, precision, t
     )
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("sizes", "window", "attributes"),
+    [
+        ("L", (3,), "pads=[2,0], dilations=[3]"),
+        ("L,1", (5, 1), "pads=[1,0,3,0]"),
+        ("2,L", (1, 11), "pads=[0,10,0,10], dilations=[1,2]"),
+    ],
+)
+def test_winograd_along_one_axis(sizes, window, attributes, target):
+    text = f"""(float[N,64,{sizes}] x) => (float[N,80{",?" * len(window)}] y) {{
+        c = Conv<{attributes}>(x, w, b)  y = Relu(c) }}"""
+    feeds = [
+        [rand(batch, 64, *map(int, sizes.replace("L", str(length)).split(",")))]
+        for batch, length in [(1, 5), (3, 38), (1, 2001), (0, 9)]
+    ]
+    model = onnx_model(text, w=rand(80, 64, *window), b=rand(80))
+    assert "winograd_lines" in check_onnx(model, *feeds, target=target).kernels
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "attributes"),
+    [("64,L", (3,), "strides=[2]"), ("64,20", (3,), "group=1"), ("64,L,2", (3, 1), "group=1")],
+)
+def test_other_lines_are_convolved_directly(shape, window, attributes):
+    text = f"(float[1,{shape}] x) => (float[1,64{',?' * len(window)}] y) {{ y = Conv<{attributes}>(x, w) }}"
+    feed = [rand(1, *map(int, shape.replace("L", "300").split(",")))]
+    assert "conv" in check_onnx(onnx_model(text, w=rand(64, 64, *window)), feed).kernels
+
+
 def test_one_dimension():
     text = """(float[N,5,L] x) => (float[N,18,?] y) {
         c = Conv<strides=[2], pads=[1,2]>(x, w)  d = Conv<group=18, pads=[4,0]>(c, v)

@@ -31,3 +31,15 @@ def test_error_in_ulps_and_special_values(target):
             np.testing.assert_array_equal(found, exact(special.astype(np.float64)).astype(np.float32))
         edges = np.array([88.7, 88.8, -90, -103], "float32")
         np.testing.assert_allclose(run(edges)[0], np.exp(edges), rtol=1e-6, atol=1.5e-45)
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_sin_and_cos_of_any_float(target):
+    mod = relax_module(lambda emit, x: relax.Tuple([emit(relax.op.sin(x)), emit(relax.op.cos(x))]), x=("n",))
+    positive = np.arange(0, 0x7F800000, 4099, np.int32).view(np.float32)
+    x = np.concatenate([positive, -positive, np.float32(np.arange(1, 9999) * np.pi / 2)])
+    run = build(mod, target).run
+    for found, exact in zip(run(x), (np.sin, np.cos), strict=True):
+        wanted = exact(x.astype(np.float64))
+        assert (np.abs(found - wanted) / np.spacing(np.abs(wanted).astype(np.float32))).max() <= 3
+    assert np.isnan(run(np.float32([np.nan, np.inf, -np.inf] * 9))).all()

@@ -25,10 +25,15 @@ from relaxkit.tir_kernels.script import Buffer, Expr, once, reshaped, scratch, s
 from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 
-# Where the polynomials are evaluated, besides infinity. These round less than the usual 0, ±1, ±2.
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+# Where the polynomials are evaluated, besides infinity, by the number of products. These round least.
+_POINTS = {
+    4: (0, 1, -1),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    7: (0.25, -0.25, 0.875, -0.875, 1.75, -1.75),
+    8: (0, 0.5, -0.5, 1, -1, 2, -2),
+}
 # In units of one multiply-add: transforming one value, and reading one weight from main memory.
-_TRANSFORM_COST, _WEIGHT_COST = 28, 10
+TRANSFORM_COST, _WEIGHT_COST = 28, 10
 # Fewer would leave threads idle.
 _FEWEST_BANDS = 12
 
@@ -53,22 +58,22 @@ def fastest_form(math: Format, window: Window) -> tuple[Format, int] | None:
             return 9 * product_cost(math, product(size))
         patches = ceil_div(size[0], form[1]) * ceil_div(size[1], form[1])
         return (form[1] + 2) ** 2 * (
-            product_cost(form[0], patches) + patches * (inputs + outputs) * _TRANSFORM_COST
+            product_cost(form[0], patches) + patches * (inputs + outputs) * TRANSFORM_COST
         )
 
     return min([None, (math if isinstance(math, BFloat16) else exact, 2), (exact, 4)], key=cost)
 
 
 @functools.cache
-def transforms(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def transforms(side: int, taps: int = 3) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The Toom-Cook matrices for the image, the weights and the result."""
 
     def evaluation(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+        return np.vstack([np.vander(_POINTS[side + taps - 1], terms, increasing=True), np.eye(terms)[-1]])
 
-    image = np.linalg.inv(evaluation(side + 2)).T
+    image = np.linalg.inv(evaluation(side + taps - 1)).T
     scales = np.array([row[np.abs(row) > 1e-9][-1] for row in image])[:, None]  # Leaves a 1 in each row.
-    return np.round(image / scales, 12), evaluation(3) * scales, evaluation(side).T
+    return np.round(image / scales, 12), evaluation(taps) * scales, evaluation(side).T
 
 
 def winograd(
@@ -177,11 +182,11 @@ class _Layer:
         for vector in T.serial(self.window.out_channels // lanes):
             channels, whole = T.meta_var((span(vector * lanes, lanes), span(0, lanes)))
             for column in T.serial(size):
-                results = _times(matrix, [products[row * size + column, channels] for row in range(size)])
+                results = times(matrix, [products[row * size + column, channels] for row in range(size)])
                 for row in T.unroll(side):
                     half[row, column, whole] = results[row]
             for row in T.serial(least(side, height - y * side)):
-                results = _times(matrix, [half[row, column, whole] for column in range(size)])
+                results = times(matrix, [half[row, column, whole] for column in range(size)])
                 for column in T.unroll(side):
                     line[column, whole] = results[column]
                 for column in T.serial(least(side, width - x * side)):
@@ -221,11 +226,11 @@ def _patch_transform(fmt: Format, side: int) -> Callable[..., Expr]:
                     for column in T.unroll(size):
                         if 0 <= left + column < width:
                             pixels[column] = image[top + row, left + column, span(vector * lanes, lanes)]
-                results = _times(matrix, [pixels[column] for column in range(size)])
+                results = times(matrix, [pixels[column] for column in range(size)])
                 for column in T.unroll(size):
                     half[column, row] = results[column]
             for column in T.unroll(size):
-                results = _times(matrix, [half[column, row] for row in range(size)])
+                results = times(matrix, [half[column, row] for row in range(size)])
                 for row in T.unroll(size):
                     point[span(0, lanes)] = results[row]
                     for lane in T.vectorized(lanes):
@@ -234,7 +239,7 @@ def _patch_transform(fmt: Format, side: int) -> Callable[..., Expr]:
     return subroutine(f"winograd_patch_{side}x{lanes}", routine)
 
 
-def _times(matrix: np.ndarray, vectors: Sequence[Expr]) -> Buffer:
+def times(matrix: np.ndarray, vectors: Sequence[Expr]) -> Buffer:
     """matrix @ vectors in registers, written out without the matrix's zeros and ones."""
     results = registers((len(matrix),), str(vectors[0].ty.dtype))
     for index, row in enumerate(matrix):

@@ -18,6 +18,7 @@ from relaxkit.tir_kernels.cpu.conv import Plan, conv, merged_groups, supports
 from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
+from relaxkit.tir_kernels.cpu.winograd_lines import SIDE, Lines, winograd_lines
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
@@ -58,6 +59,12 @@ def lower_conv(site: Site) -> Expr:
         units = (math.lanes, _column_unit(tile, window)) if math == exact else ()
         opened_window, epilogue = with_open_sizes(window, epilogue, *units)
         return site.call(winograd, math, opened_window, side, epilogue, tile, args=[x, packed, *operands])
+    if math == exact and (cut := Lines.if_faster(math, window)):
+        matrix, tile = transforms(SIDE, cut.taps)[1].tolist(), math.tile(window.out_channels)
+        points = derive(weight_transforms.winograd_line_points, weights.expr, matrix=matrix)
+        packed = derive(weight_transforms.pack_panels, points, width=tile.width)
+        opened_window, epilogue = with_open_sizes(window, epilogue)
+        return site.call(winograd_lines, tile, opened_window, cut, epilogue, args=[x, packed, *operands])
     math = exact_format(machine, weights.array) if math == exact else math
     taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
     width = math.tile(window.out_channels // merged).width
