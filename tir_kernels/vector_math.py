@@ -146,7 +146,9 @@ def _wave(x: Expr, phase: float) -> Expr:
 
     reduced = let(let(x.astype("float64"), turns), lambda t: t - tirx.floor(t + 0.5))
     angle = (let(reduced, folded) * like(reduced, math.tau)).astype("float32")
-    return _clamp(let(angle, lambda a: let(a * a, lambda s: a * s * _polynomial(s, _SIN_BEYOND_X) + a)), -1, 1)
+    return _clamp(
+        let(angle, lambda a: let(a * a, lambda s: a * s * _polynomial(s, _SIN_BEYOND_X) + a)), -1, 1
+    )
 
 
 def sin(x: Expr) -> Expr:

@@ -273,3 +273,16 @@ def test_reductions_over_a_symbolic_size_of_zero_give_their_starting_values():
     proto = model("""(float[N,3] x) => (float[1,1] s, float[1,1] p, float[1,1] m) {
         s = ReduceSum(x)  p = ReduceProd(x)  m = ReduceMax(x) }""")
     check(proto, {"x": rand(0, 4, 3)}, {"x": rand(0, 0, 3)})
+
+
+def test_the_phase_of_a_real_frequency_is_pi_as_exporters_spell_it():
+    proto = model(
+        """(float[B,6,1] x) => (float[B,4] phase) {
+        f = DFT<onesided=1>(x)  re = Gather<axis=2>(f, first)  im = Gather<axis=2>(f, second)
+        slope = Div(im, re)  a = Atan(slope)  up = Add(a, pi)  down = Sub(a, pi)
+        above = Greater(im, zero)  turned = Where(above, up, down)
+        left = Less(re, zero)  phase = Where(left, turned, a) }""",
+        first=0, second=1, zero=0.0, pi=np.pi,
+    )  # fmt: skip
+    x = rand(0, 20, 6, 1)
+    np.testing.assert_allclose(compiled(proto).run({"x": x})[0], np.angle(np.fft.rfft(x[..., 0])), atol=1e-4)

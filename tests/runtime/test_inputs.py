@@ -16,6 +16,7 @@ from tvm.script import tirx as T
 
 import relaxkit
 from relaxkit import RelaxkitError
+from tests.frontend.support import model as parsed
 from tests.runtime.models import WIDTH, assert_right, compiled_encoder, feed, make
 
 GOOD = feed(3)
@@ -75,7 +76,7 @@ def strided(array):
 FORMS = [
     lambda a: at_offset(a, 0),
     lambda a: at_offset(a, 1),
-    lambda a: at_offset(a, 16),
+    lambda a: at_offset(a, 8),
     lambda a: a[::-1].copy()[::-1],
     lambda a: a.astype(a.dtype.newbyteorder()),
     lambda a: a.tolist() if len(a) else a,
@@ -100,7 +101,10 @@ def test_every_form_of_array_gives_the_same_answer(rows, one, other, seed):
     np.testing.assert_array_equal(model.run(reshaped)[0], model.run(inputs)[0])
 
 
-@pytest.mark.parametrize(("form", "copied"), [(read_only, False), (lambda a: at_offset(a, 16), True)])
+@pytest.mark.parametrize(
+    ("form", "copied"),
+    [(read_only, False), (lambda a: at_offset(a, 4), False), (lambda a: at_offset(a, 1), True)],
+)
 def test_a_large_input_is_copied_only_if_it_must_be(model, form, copied):
     inputs = feed(500)
     inputs["x"] = form(inputs["x"])
@@ -181,3 +185,13 @@ def test_bad_arguments_to_compile(arguments, message):
     source = make([make_node("Neg", ["x"], ["y"])], {"x": ("float32", [1])}, {"y": ("float32", [1])})
     with pytest.raises(RelaxkitError, match=message):
         relaxkit.compile(**{"source": source} | arguments)
+
+
+def test_only_the_results_of_a_branch_that_are_shared_are_copied():
+    proto = parsed("""(float[N] x, bool c) => (float[N] own, float[N] maybe_input, float[N] maybe_own) {
+        own, maybe_input, maybe_own = If(c) <
+            then_branch = t () => (float[N] a, float[N] b, float[N] d) {
+                a = Neg(x)  b = Identity(x)  d = Exp(x) },
+            else_branch = e () => (float[N] f, float[N] g, float[N] h) {
+                f = Abs(x)  g = Exp(x)  h = Identity(f) }> }""")
+    assert relaxkit.compile(proto)._compiled.archive.manifest.program.fresh == [True, False, False]

@@ -26,6 +26,12 @@ def _transform(x: Value, length: Dim, outputs: Dim, inverse: int) -> tuple[Value
     cos, sin = (ops.cast(ops.elementwise(name, angles), x.dtype) for name in ("cos", "sin"))
     real, *imaginary = (ops.squeeze(part, -1) for part in ops.split(x, x.rank - 1, [1] * parts))
     a, b = ops.matmul(real, cos), ops.matmul(real, sin)
+    if not imaginary:
+        # The first and middle frequencies are real. Exporters spell atan2(y, x) with a test of y > 0, so
+        # only a trace above zero gives them the phase that they have in PyTorch: π, and not -π.
+        doubled = ops.multiply(ops.arange(0, outputs), 2)
+        is_real = ops.equal(ops.elementwise("mod", doubled, current().symbols.at_least(length, 1)), 0)
+        b = ops.where(is_real, ops.multiply(ops.elementwise("abs", a), 2.0**-70), b)
     for part in imaginary:
         a, b = ops.subtract(a, ops.matmul(part, sin)), ops.add(b, ops.matmul(part, cos))
     return (ops.divide(a, length), ops.divide(b, length)) if inverse else (a, b)
