@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench
+.PHONY: demo test test-slow bench programs
 
 demo: .venv/.base
 	$(BIN)/relaxkit demo
@@ -19,6 +19,15 @@ bench: .venv/.bench .venv/.export
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.models
 	$(BIN)/python -m benchmarks.pytorch
+
+programs: .venv-programs/.done
+	.venv-programs/bin/pytest -q -m slow -o faulthandler_timeout=0 tests/runtime/test_replacement.py tests/frontend/test_runtime_tools.py
+	.venv-programs/bin/python -m benchmarks.programs
+
+.venv-programs/.done: pyproject.toml
+	$(PYTHON) -m venv .venv-programs
+	.venv-programs/bin/pip install -q -e ".[programs]"
+	touch $@
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

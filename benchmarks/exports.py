@@ -36,6 +36,20 @@ class DecoderWithPast(FirstOutput):
         return out.logits, *(t for layer in out.past_key_values.layers for t in (layer.keys, layer.values))
 
 
+class Tagger(torch.nn.Module):
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.tags = torch.nn.Embedding(1000, width), torch.nn.Linear(2 * width, 10)
+        self.qkv = torch.nn.Linear(width, 3 * width)
+        self.gru = torch.nn.GRU(width, width, num_layers=2, batch_first=True, bidirectional=True)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(x := self.embed(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.tags(self.gru(x)[0])
+
+
 @dataclass(frozen=True)
 class Export:
     make: Callable[[], torch.nn.Module]
@@ -77,6 +91,7 @@ EXPORTS = {
     "vit": Export(lambda: _classifier("google/vit-base-patch16-224"), _IMAGE),
     "resnet50": Export(lambda: _classifier("microsoft/resnet-50"), _IMAGE),
     "smollm2": Export(lambda: DecoderWithPast(_causal("HuggingFaceTB/SmolLM2-135M-Instruct")), "decoder"),
+    "tagger": Export(Tagger, "tokens", dynamo=False),
     "distilbert": Export(
         lambda: Encoder(hf.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")),
         "text",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.suite import FOLDER
+from benchmarks.suite import FOLDER, model_path
 from benchmarks.timing import relative_error
 
 # Opens the program, and returns what uses it once.
@@ -108,13 +108,25 @@ def silero_vad() -> Callable[[], Any]:
 
 
 def kokoro() -> Callable[[], Any]:
-    """The hub's copy has no voices, so the style is a seeded random one."""
+    """The hub's copy has no voices, so the style is a seeded random one.
+
+    The result is the loudness of each tenth of a second. The model adds up phases and takes angles near their
+    cut, so its samples differ by a third even between ONNX Runtime's own levels of optimization.
+    """
     from kokoro_onnx import Kokoro
 
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     np.savez(voices := FOLDER / "voices.npz", seeded=np.repeat(style, 510, axis=0))
     model = Kokoro(str(_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")), str(voices))
     return lambda: model.create(_SENTENCES[3], "seeded", trim=False)[0]
+
+
+def attention_gru() -> Callable[[], Any]:
+    """A small tagger with seeded weights, as a user would export it."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model_path("tagger"))
+    return lambda: session.run(None, {"x": np.arange(24).reshape(1, 24)})[0]
 
 
 def _generating(model: Any, inputs: Any, tokenizer: Any) -> Callable[[], Any]:
@@ -145,14 +157,14 @@ def t5() -> Callable[[], Any]:
 
 PROGRAMS: dict[str, Program] = {
     program.__name__: program
-    for program in (fastembed, piper, rapidocr, magika, silero_vad, kokoro, whisper, t5)
+    for program in (fastembed, piper, rapidocr, magika, silero_vad, kokoro, whisper, t5, attention_gru)
 }
 
 
-def difference(program: str, found: Any, wanted: Any) -> float:
+def difference(found: Any, wanted: Any) -> float:
     """The largest relative error among the arrays of a result; infinite if anything else differs."""
     if isinstance(wanted, list) and len(found) == len(wanted):
-        return max(difference(program, *pair) for pair in zip(found, wanted, strict=True))
+        return max(difference(*pair) for pair in zip(found, wanted, strict=True))
     if isinstance(wanted, np.ndarray):
         return relative_error(found, wanted)
     return 0.0 if found == wanted else np.inf

@@ -89,7 +89,7 @@ def _measure(program: str, args: argparse.Namespace) -> tuple[dict[str, Any], li
     waits = {title: _first_result(program, replaced) for title, replaced in titles.items()}
     with relaxkit.replace_onnxruntime():
         ours = PROGRAMS[program]()
-        if not (error := difference(program, ours(), wanted)) < _LIMIT:
+        if not (error := difference(ours(), wanted)) < _LIMIT:
             raise SystemExit(f"{program} gives another result: the difference is {error:.1e}")
     seconds = interleaved({"theirs": theirs, "ours": ours}, args.rounds, args.seconds)
     row = {"Program": program, **waits, "Speed-up": seconds["theirs"] / seconds["ours"], "Difference": error}

@@ -75,3 +75,15 @@ def model_path(name: str) -> Path:
             subprocess.run(command, check=True, cwd=Path(__file__).parents[1])
         partial.replace(path)
     return path
+
+
+def genai_model(repository: str, precision: str, accuracy_level: int = 4) -> Path:
+    """As the builder of onnxruntime-genai writes it for a CPU, with its tokenizer and settings beside it."""
+    if not (folder := FOLDER / "genai" / f"{repository}-{precision}-{accuracy_level}").exists():
+        partial = folder.with_name(f"{folder.name}.partial")
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", repository, "-e", "cpu"]
+        command += ["-p", precision, "-o", str(partial), "-c", str(FOLDER / "genai" / "downloads")]
+        command += ["--extra_options", "hf_token=false", f"accuracy_level={accuracy_level}"]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        partial.rename(folder)
+    return folder / "model.onnx"

@@ -7,7 +7,9 @@ import pytest
 from onnxruntime import quantization
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
-from tests.frontend.support import check, compiled, model, oracle, rand
+import relaxkit
+from benchmarks.suite import Case, genai_model, model_path
+from tests.frontend.support import assert_same, check, compiled, model, oracle, rand
 
 
 def kinds(proto):
@@ -169,3 +171,34 @@ def test_the_four_bit_codes_of_bitsandbytes(quant_type):
     quantizer.process()
     assert "MatMulBnb4" in kinds(quantizer.model.model)
     check(quantizer.model.model, {"ids": [10, 0, 3]})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["session", "transformers", "transformers, quantized"])
+def test_minilm_as_the_optimizers_save_it(tmp_path, tool):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path = model_path("minilm")
+    proto = optimized(onnx.load(path), tmp_path) if tool == "session" else optimize_model(str(path)).model
+    assert "SkipLayerNormalization" in kinds(proto)
+    feed = Case("", "minilm", (2, 9)).inputs()
+    feed["attention_mask"][1, 5:] = 0
+    if tool.endswith("quantized"):
+        proto = dynamic(proto, tmp_path)
+        ours, theirs = compiled(proto).run(feed)[0], oracle(proto).run(None, feed)[0]
+        # One flipped rounding grows through the layers: both must lie as near to the float model.
+        exact = oracle(onnx.load(path)).run(None, feed)[0]
+        assert np.linalg.norm(ours - exact) < 1.1 * np.linalg.norm(theirs - exact)
+    else:
+        check(proto, feed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_what_the_genai_builder_writes(precision):
+    pytest.importorskip("onnxruntime_genai")
+    path = genai_model("HuggingFaceTB/SmolLM2-135M-Instruct", precision, accuracy_level=0)
+    ours, theirs = relaxkit.compile(path), onnxruntime.InferenceSession(path)
+    feed = {"input_ids": np.array([[504, 3575, 282, 4649]]), "attention_mask": np.ones((1, 4), np.int64)}
+    feed |= {spec.name: np.zeros((1, 3, 0, 64), np.float32) for spec in ours.inputs if spec.name not in feed}
+    assert_same(ours.run(feed), theirs.run(None, feed), 1e-4)

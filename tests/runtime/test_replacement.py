@@ -78,4 +78,4 @@ def test_a_program_runs_unmodified(name, monkeypatch):
     monkeypatch.setattr(relaxkit.Model, "run", lambda *arguments: calls.append(1) or run(*arguments))
     with relaxkit.replace_onnxruntime():
         ours = packages.PROGRAMS[name]()()
-    assert calls and packages.difference(name, ours, theirs) < 1e-3
+    assert calls and packages.difference(ours, theirs) < 1e-3
