@@ -118,7 +118,13 @@ def kokoro() -> Callable[[], Any]:
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     np.savez(voices := FOLDER / "voices.npz", seeded=np.repeat(style, 510, axis=0))
     model = Kokoro(str(_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")), str(voices))
-    return lambda: model.create(_SENTENCES[3], "seeded", trim=False)[0]
+
+    def loudness() -> np.ndarray:
+        samples, rate = model.create(_SENTENCES[3], "seeded", trim=False)
+        samples = samples.ravel()
+        return samples[: samples.size // (rate // 10) * (rate // 10)].reshape(-1, rate // 10).std(axis=1)
+
+    return loudness
 
 
 def attention_gru() -> Callable[[], Any]:

@@ -70,6 +70,12 @@ _MODULES = {
 }
 # Names that left a module which is still there, or that changed.
 _NAMES: dict[str, Callable[[], Any]] = {
+    "frontend.converters.microsoft_attention.group_query_attention": lambda: (
+        _module("frontend.converters.microsoft_caches").group_query_attention
+    ),
+    "frontend.converters.quantization.matmul_n_bits": lambda: (
+        _module("frontend.converters.microsoft_blocks").matmul_n_bits
+    ),
     "frontend.model.Source": lambda: _module("frontend.model").OnnxInput,
     "runtime.InferenceSession": lambda: _module("integrations.onnxruntime.session").InferenceSession,
     "runtime.Model": lambda: _module("api.model").Model,

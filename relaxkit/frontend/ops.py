@@ -31,6 +31,8 @@ from relaxkit.frontend.symbols import Dim
 
 Operand = Value | int | float
 
+_OPAQUE = 8  # TVM's pattern for a kernel that it does not fuse.
+
 
 def apply(operator: Callable[..., relax.Expr], *args: Any, **options: Any) -> Value:
     """Emit a Relax operator. Values among the arguments, also in lists, become its operands."""
@@ -48,7 +50,9 @@ def apply(operator: Callable[..., relax.Expr], *args: Any, **options: Any) -> Va
     return full(result.shape, 0, result.dtype) if is_empty(result.shape) else result
 
 
-def compute(name: str, shape: Sequence[Dim], element: Callable[..., Any], *args: Any) -> Value:
+def compute(
+    name: str, shape: Sequence[Dim], element: Callable[..., Any], *args: Any, fusable: bool = True
+) -> Value:
     """Emit a kernel whose element at `index` is `element(index, *args)`.
 
     Symbolic dimensions must reach `element` through `args` or the tensors' shapes, not through its closure.
@@ -58,7 +62,8 @@ def compute(name: str, shape: Sequence[Dim], element: Callable[..., Any], *args:
         return te.compute(dims, lambda *index: element(list(index), *inner), name=name)
 
     check_size(shape)
-    call = functools.partial(current().blocks.call_te, kernel, primfunc_name_hint=name)
+    attrs = None if fusable else {"op_pattern": _OPAQUE}
+    call = functools.partial(current().blocks.call_te, kernel, primfunc_name_hint=name, primfunc_attrs=attrs)
     return apply(call, [sym.prim(dim) for dim in shape], *args)
 
 

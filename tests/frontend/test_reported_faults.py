@@ -285,4 +285,6 @@ def test_the_phase_of_a_real_frequency_is_pi_as_exporters_spell_it():
         first=0, second=1, zero=0.0, pi=np.pi,
     )  # fmt: skip
     x = rand(0, 20, 6, 1)
-    np.testing.assert_allclose(relaxkit.compile(proto).run({"x": x})[0], np.angle(np.fft.rfft(x[..., 0])), atol=1e-4)
+    np.testing.assert_allclose(
+        relaxkit.compile(proto).run({"x": x})[0], np.angle(np.fft.rfft(x[..., 0])), atol=1e-4
+    )

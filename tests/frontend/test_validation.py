@@ -17,13 +17,13 @@ SIGNATURE = "(float[N,4] x) => (float[N,4] y)"
 def test_one_error_lists_everything_unsupported():
     proto = model(f"""{SIGNATURE} {{
         a = Det(x)  b = Det(a)  c = local.Relu(b)  d = com.microsoft.QuickGelu<beta=1.0>(c)
-        y = If(go) < then_branch = t () => (float[N,4] e) {{ e = RandomNormalLike(d) }},
+        y = If(go) < then_branch = t () => (float[N,4] e) {{ e = TfIdfVectorizer(d) }},
                      else_branch = f () => (float[N,4] g) {{ g = Neg(d) }} > }}""", go=True)  # fmt: skip
     with pytest.raises(RelaxkitError) as caught:
         relaxkit.from_onnx(proto)
     assert str(caught.value).splitlines()[1:] == [
         "  Det: nodes 'a', 'b'",
-        "  RandomNormalLike: node 'e'",
+        "  TfIdfVectorizer: node 'e'",
         "  com.microsoft.QuickGelu with the attribute beta: node 'd'",
         "  local.Relu: node 'c'",
     ]

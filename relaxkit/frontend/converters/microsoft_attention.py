@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from relaxkit import _moved
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, constant, current, scalar
@@ -225,3 +226,6 @@ def _embedded(
     else:
         lengths = reduce("sum", ops.cast(ops.equal(mask, 1), "int32"), [1], keep=False)
     return [layer_norm(total, gamma, beta, epsilon=epsilon, wanted=[True])[0], lengths, total]
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

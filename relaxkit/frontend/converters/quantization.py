@@ -1,11 +1,13 @@
 """Quantized operators, spelt so that the integer fusions can find the 8-bit operands and their scales."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 from tvm import relax
 
+from relaxkit import _moved
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import Value, constant, current
 from relaxkit.frontend.converters.convolution import conv
@@ -216,3 +218,6 @@ def qlinear_conv(
     total = total if bias is None else ops.add(total, ops.per_channel(bias, total, "the bias"))
     factor = ops.multiply(ops.reshape(x_scale, ()), along(weight_scale, total, 1))
     return requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)
