@@ -37,8 +37,8 @@ def _next(state: Value, steps: Value) -> Value:
         count = steps(*index).astype("uint64") + tirx.const(1, "uint64")
         return mixed(state() + count * tirx.const(_INCREMENT, "uint64"), _MIXING)
 
-    # TVM copies a named integer to each use, so a fused chain of keys would grow eightfold with each link.
-    return ops.compute("random_bits", steps.shape, element, state, steps, fusable=steps.rank > 0)
+    # TVM copies a named integer to each use, so fused with other work this would take minutes to compile.
+    return ops.compute("random_bits", steps.shape, element, state, steps, fusable=False)
 
 
 def _uniform(shape: Sequence[Dim], dtype: str, seed: float | None, stream: int = 0) -> Value:
