@@ -107,24 +107,22 @@ def silero_vad() -> Callable[[], Any]:
     return lambda: str(get_speech_timestamps(sound, model))
 
 
+def kokoro_model() -> Path:
+    return _download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+
+
 def kokoro() -> Callable[[], Any]:
     """The hub's copy has no voices, so the style is a seeded random one.
 
-    The result is the loudness of each tenth of a second. The model adds up phases and takes angles near their
-    cut, so its samples differ by a third even between ONNX Runtime's own levels of optimization.
+    Only the sound's length is compared. The model adds up phases and takes angles near their cut, so its
+    samples differ by a third even between ONNX Runtime's own levels of optimization.
     """
     from kokoro_onnx import Kokoro
 
     style = np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype(np.float32)
     np.savez(voices := FOLDER / "voices.npz", seeded=np.repeat(style, 510, axis=0))
-    model = Kokoro(str(_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")), str(voices))
-
-    def loudness() -> np.ndarray:
-        samples, rate = model.create(_SENTENCES[3], "seeded", trim=False)
-        samples = samples.ravel()
-        return samples[: samples.size // (rate // 10) * (rate // 10)].reshape(-1, rate // 10).std(axis=1)
-
-    return loudness
+    model = Kokoro(str(kokoro_model()), str(voices))
+    return lambda: model.create(_SENTENCES[3], "seeded", trim=False)[0].size
 
 
 def attention_gru() -> Callable[[], Any]:

@@ -99,13 +99,14 @@ def _measure(program: str, args: argparse.Namespace) -> tuple[dict[str, Any], li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", default=list(PROGRAMS), help=", ".join(PROGRAMS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.2, help="for each runtime in each round")
     args = parser.parse_args()
     programs, models = [], []
     for program in args.programs:
         with tempfile.TemporaryDirectory() as os.environ["RELAXKIT_CACHE_DIR"]:
             row, rows = _measure(program, args)
+        print(row, *rows, sep="\n", file=sys.stderr)
         programs.append(row)
         models += rows
     mean = statistics.geometric_mean(row["Speed-up"] for row in models)

@@ -5,6 +5,7 @@ import sys
 import types
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -69,6 +70,7 @@ def program(name, module, *marks):
         program("fastembed", "fastembed", pytest.mark.slow),
         program("rapidocr", "rapidocr_onnxruntime", pytest.mark.slow),
         program("piper", "piper", pytest.mark.slow),
+        program("kokoro", "kokoro_onnx", pytest.mark.slow),
         program("t5", "optimum", pytest.mark.slow),
         program("whisper", "optimum", pytest.mark.slow),
     ],
@@ -79,3 +81,20 @@ def test_a_program_runs_unmodified(name, monkeypatch):
     with relaxkit.replace_onnxruntime():
         ours = packages.PROGRAMS[name]()()
     assert calls and packages.difference(ours, theirs) < 1e-3
+
+
+@pytest.mark.slow
+def test_kokoro_on_both_sides_of_its_phases():
+    """The phases magnify rounding, so both runtimes go on from the same ones."""
+    proto, prefix = onnx.load(packages.kokoro_model()), "/decoder/decoder/generator/"
+    pitch, phases = f"{prefix}f0_upsamp/Resize_output_0", f"{prefix}Concat_3_output_0"
+    proto.graph.output.extend(onnx.helper.make_tensor_value_info(n, 1, None) for n in (pitch, phases))
+    rng = np.random.default_rng(0)
+    feed = {"input_ids": rng.integers(1, 150, (1, 20)), "style": rng.normal(0, 0.1, (1, 256)).astype("f")}
+    feed["speed"] = np.ones(1, "f")
+    *wanted, feed["given"] = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feed)
+    proto.graph.output.pop()
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("given", 1, [1, 22, "frames"]))
+    for node in proto.graph.node:
+        node.input[:] = ["given" if name == phases else name for name in node.input]
+    assert packages.difference(list(relaxkit.compile(proto).run(feed)), wanted) < 1e-3
