@@ -209,3 +209,9 @@ def _as_function(
     return builder.normalize(relax.utils.copy_with_new_vars(function())), [
         relax.ShapeExpr(hidden)
     ] if hidden else []
+
+
+def fusion_of(graph: Graph, node: Node) -> str | None:
+    """The kind of sub-function that a binding calls, if it calls one."""
+    kind = graph.builder.get()[node.value.op].attrs.get(FUSION) if node.op == "function" else None
+    return kind and str(kind)

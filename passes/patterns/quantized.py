@@ -50,6 +50,8 @@ class Scaled:
 
     matrix: Traced
     block: int
+    # Whether the model allows the other operand to be rounded to bytes.
+    rounds: bool = False
 
     @staticmethod
     def read(graph: Graph, node: Node, transposed: bool = False) -> "Scaled | None":
@@ -67,7 +69,7 @@ class Scaled:
             attrs = graph.builder.get()[base.value.op].attrs
             unpacks = str(attrs.get(FUSION)).startswith("unpack_") and view.swap_last_axes().is_reshape()
             block = int(attrs["block_size"]) if unpacks and columns == length else 1
-            return Scaled(matrix, block) if block % BLOCK_UNIT == 0 else None
+            return Scaled(matrix, block, bool(attrs.get("rounds"))) if block % BLOCK_UNIT == 0 else None
         if base.op != "dequantize" or base.args[0].dtype not in _BYTES or product(base.shape) < FEWEST_PACKED:
             return None
         per_tensor = all(arg.scalar is not None for arg in base.args[1:])

@@ -121,7 +121,7 @@ def pack_taps(matrices: np.ndarray, width: int) -> np.ndarray:
     return pack_panels(matrices.reshape(len(matrices), -1, matrices.shape[-1]), width)
 
 
-def _in_blocks(matrix: np.ndarray, size: int) -> np.ndarray:
+def in_blocks(matrix: np.ndarray, size: int) -> np.ndarray:
     """(..., K, N) to (..., blocks, size, N), with zeros after the last row."""
     if rest := -matrix.shape[-2] % size:
         matrix = np.pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, rest), (0, 0)])
@@ -131,7 +131,7 @@ def _in_blocks(matrix: np.ndarray, size: int) -> np.ndarray:
 def words(matrix: np.ndarray) -> np.ndarray:
     """(..., K, N) of 8- or 16-bit values to int32 words that each hold neighbours along K."""
     bits = 8 * matrix.itemsize
-    grouped = _in_blocks(matrix.view(f"uint{bits}"), 32 // bits)
+    grouped = in_blocks(matrix.view(f"uint{bits}"), 32 // bits)
     packed = grouped[..., 0, :].astype(np.uint32)
     for part in range(1, 32 // bits):
         packed |= grouped[..., part, :].astype(np.uint32) << (part * bits)
@@ -144,7 +144,7 @@ def bfloat16_words(matrix: np.ndarray) -> np.ndarray:
 
 def int8_blocks(matrix: np.ndarray, block: int, offset: int) -> np.ndarray:
     """(..., K, N) to words: for each block of K a row of scales, then its values in ±127, plus `offset`."""
-    blocks = _in_blocks(matrix, block)
+    blocks = in_blocks(matrix, block)
     scales = np.abs(blocks).max(axis=-2, keepdims=True) / np.float32(127)
     with np.errstate(all="ignore"):  # A scale of zero, infinity or NaN decides the product by itself.
         values = np.clip(np.rint(np.nan_to_num(blocks / scales, copy=False)), -127, 127).astype(np.int8)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.base import tensors, weight_transforms
+from relaxkit.base import block_transforms, tensors, weight_transforms
 
 _LARGE_BYTES = 1 << 16
 
@@ -55,7 +55,7 @@ def derive(transform: Transform, *sources: Any, **options: Any) -> Any:
 
     values, log = tuple(source.value for source in sources), _log.get()
     places = tuple((tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)) for tensor in values)
-    own = getattr(transform, "__module__", "") == weight_transforms.__name__
+    own = getattr(transform, "__module__", "") in (weight_transforms.__name__, block_transforms.__name__)
     key = (transform, places, repr(options)) if own else None
     if log and key in log.made:
         return tvm.relax.const(log.made[key].result)

@@ -39,7 +39,7 @@ def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str
             InsertChecks(target),
             relax.transform.CanonicalizeBindings(),
             passes.Canonicalize(),
-            *([] if device_of(target).is_host and precision == "float32" else [WidenWeights()]),
+            *([] if device_of(target).is_host and precision != "bfloat16" else [WidenWeights()]),
         ],
         "rewrite": [
             *([MarkWeights(will_lift)] if device_of(target).is_host else []),

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import relaxkit
+from relaxkit.tir_kernels.cpu.machine import Machine
+from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
 from tests.support import (
     ALL_TARGETS,
     AVX2,
@@ -38,29 +40,45 @@ def as_int8_blocks(rows, block=64):
     return (np.rint(blocks / scales) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
 
 
+def as_short_pieces(rows, are_weights):
+    """As int8 is rounded where sums have 16 bits: no half of a piece is longer than 179."""
+    pieces = np.pad(rows, [(0, 0), (0, -rows.shape[1] % 64)]).reshape(len(rows), -1, 2, 2, 8)
+    sizes = np.abs(pieces) if are_weights else np.abs(pieces).sum(3, keepdims=True)
+    scales = sizes.max((2, 3, 4), keepdims=True) / np.float32(127) + np.float32(1e-30)
+    lengths = np.sqrt(np.square(pieces / scales).sum((3, 4), keepdims=True).max(2, keepdims=True))
+    scales *= np.maximum(lengths / 179, 1)
+    scales = as_bfloat16(scales * np.float32(1 + 2**-8)) if are_weights else scales
+    return (np.rint(pieces / scales) * scales).reshape(len(rows), -1)[:, : rows.shape[1]]
+
+
+def rounded_product(precision, target, x, columns):
+    if precision == "int8" and BlockInt8(Machine.of(target), 64).has_short_sums:
+        return as_short_pieces(x, False) @ as_short_pieces(columns, True).T
+    rounded = {"float32": np.array, "bfloat16": as_bfloat16, "int8": as_int8_blocks}[precision]
+    return rounded(x) @ rounded(columns).T
+
+
 def bytes_of(dtype, *shape):
     limits = np.iinfo(dtype)
     return np.random.default_rng(shape).integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
 @pytest.mark.parametrize("target", ALL_TARGETS)
-@pytest.mark.parametrize(("precision", "rounded"), [("bfloat16", as_bfloat16), ("int8", as_int8_blocks)])
-def test_a_linear_layer_rounds_its_operands_and_nothing_else(precision, rounded, target):
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_a_linear_layer_rounds_its_operands_and_nothing_else(precision, target):
     weights = rand(113, 37)
     run = build(linear(weights), target, precision=precision).run
     for rows in (1, 29):
         x = rand(rows, 113)
-        close(run(x)[0], rounded(x) @ rounded(weights.T).T)
+        close(run(x)[0], rounded_product(precision, target, x, weights.T))
     x[3, 70], x[4] = np.nan, 0
     result = run(x)[0]
     assert np.isnan(result[3]).all() and not np.isnan(np.delete(result, 3, 0)).any() and not result[4].any()
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize(
-    ("precision", "rounded"), [("float32", np.array), ("bfloat16", as_bfloat16), ("int8", as_int8_blocks)]
-)
-def test_one_row_through_wide_gated_layers(precision, rounded, target):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_one_row_through_wide_gated_layers(precision, target):
     """Large enough to be read as several streams, the last of which is short."""
     text = """(float[M,500] x) => (float[M,661] y) {
         g = MatMul(x, a)  u = MatMul(x, b)  r = Relu(g)  y = Mul(r, u) }"""
@@ -68,7 +86,8 @@ def test_one_row_through_wide_gated_layers(precision, rounded, target):
     built = build(relaxkit.from_onnx(onnx_model(text, a=a.T, b=b.T)), target, precision=precision)
     assert built.kernels == ["linear"]
     for x in (rand(1, 500), rand(2, 500)):
-        close(built.run(x)[0], np.maximum(rounded(x) @ rounded(a).T, 0) * (rounded(x) @ rounded(b).T))
+        gate, up = (rounded_product(precision, target, x, columns) for columns in (a, b))
+        close(built.run(x)[0], np.maximum(gate, 0) * up)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1e-2), ("int8", 3e-2)])

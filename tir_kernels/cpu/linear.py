@@ -1,5 +1,7 @@
 """Linear layers and matrix products, with an epilogue applied to each tile as it is finished."""
 
+from dataclasses import dataclass
+
 import tvm
 
 from relaxkit.tir_kernels.cpu.blocking import Depth, Product
@@ -15,7 +17,7 @@ from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.parser import T
-from relaxkit.tir_kernels.script import Buffer, line_of, matrix_of, once, reshaped, scratch
+from relaxkit.tir_kernels.script import Buffer, Expr, line_of, matrix_of, once, reshaped, scratch
 from relaxkit.tir_kernels.view import View
 
 
@@ -26,9 +28,11 @@ def linear(
     out_shape: Shape,
     epilogue: Epilogue = NO_EPILOGUE,
     products: int = 1,
+    balanced: bool = False,
 ) -> tvm.IRModule:
     """main(x, packed weights, *operands, out), for x of shape (..., K), dense along K.
 
+    `balanced` weights are followed by K factors, by which x is multiplied as it is staged.
     With two products, each panel holds the same columns of two matrices, and the epilogue gets both sums.
     """
     tile, tail = math.tile(columns, products), Tail(epilogue)
@@ -43,6 +47,7 @@ def linear(
     def main(
         source: T.Buffer(x.base, x.dtype),
         weights: T.Buffer(packed, math.word),
+        factors: T.Buffer((depth,)),
         out: T.Buffer(out_shape, epilogue.dtype(math.result)),
     ) -> None:
         out_rows = reshaped(out, (rows, columns))
@@ -52,14 +57,26 @@ def linear(
             left = T.meta_var(math.staging_buffer([rows], depth) if math.stages else source)
             if math.stages:
                 for row in T.parallel(rows, annotations=threaded(rows * depth)):
-                    math.stage(reshaped(source, (depth,), x.offset(row, 0)), line_of(left, row), depth)
+                    values = reshaped(source, (depth,), x.offset(row, 0))
+                    math.stage(_Times(values, factors) if balanced else values, line_of(left, row), depth)
             if suits_single_row(columns, problem.depth) and rows == 1:
                 multiply_single_row(problem, left, weights, tail, out_rows)
             else:
                 announce_weights(weights, product(packed) * tile.word_bytes)
                 multiply(problem, left, weights, tail, out_rows)
 
-    return kernel(main, tail)
+    return kernel(main, tail, without=[] if balanced else ["factors"])
+
+
+@dataclass(frozen=True, eq=False)
+class _Times:
+    """Reads like a buffer that holds the products of two."""
+
+    a: Buffer
+    b: Buffer
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return self.a[index] * self.b[index]
 
 
 def matmul(

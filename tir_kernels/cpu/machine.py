@@ -45,3 +45,8 @@ class Machine:
     def widest_tile(self) -> int:
         """Vectors in a row of the best register tile: 6×4 with 32 registers, 6×2 with 16."""
         return self.registers // 8
+
+    @property
+    def converts_float16(self) -> bool:
+        """Otherwise LLVM calls a library for each value."""
+        return bool(self.features & {"f16c", "neon"})

@@ -18,7 +18,7 @@ from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, ceil_div, is_static,
 from relaxkit.tir_kernels.formats.blockwise import Blockwise
 from relaxkit.tir_kernels.formats.format import Tile
 from relaxkit.tir_kernels.parser import T, registers
-from relaxkit.tir_kernels.script import ANY, Buffer, Expr, define, span, subroutine
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, define, once, span, subroutine
 
 # A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
 _MEMORY_BOUND_ROWS, _BYTES_AHEAD = 2, 2048
@@ -147,41 +147,47 @@ def _multiply(at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr,
 def _multiply_blocks(
     at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr, accumulate: Expr
 ) -> None:
-    """Each segment is one block, whose sums are scaled and added to C."""
+    """Each segment is one block. The sums of each of its pieces are scaled and added to C."""
     fmt, height, vectors = T.meta_var((at.format, at.height, at.vectors))
     left_header, right_header = T.meta_var(fmt.headers)
     sums = registers((height, vectors), f"{fmt.sum}x{fmt.lanes}")
+    steps = once(T.truncdiv(depth, fmt.pieces * fmt.group))
     if accumulate == 0:
         for i, j in T.grid(rows, vectors):
             C[i, at.vector(j)] = splat(tirx.const(0, fmt.result), fmt.lanes)
     for s in T.serial(segments):
         first = T.meta_var(s * (right_header + depth))
-        for i in T.unroll(height):
-            for j in T.unroll(vectors):
-                if i < rows:
-                    sums[i, j] = fmt.initial([at.left(i, s, word) for word in range(left_header)])
         for word in T.unroll(right_header):
             at.fetch_ahead(rows, first + word)
-        for k in T.serial(depth):
-            at.fetch_ahead(rows, first + right_header + k)
-            for part in T.unroll(fmt.parts):
-                for i in T.unroll(height):
-                    for j in T.unroll(vectors):
-                        if i < rows:
-                            sums[i, j] = fmt.dot(
-                                sums[i, j],
-                                at.left(i, s, left_header + k * fmt.parts + part),
-                                fmt.decode(at.right(first + right_header + k, j), part),
-                            )
-        for i in T.unroll(height):
-            for j in T.unroll(vectors):
-                if i < rows:
-                    C[i, at.vector(j)] = fmt.add_block(
-                        C[i, at.vector(j)],
-                        sums[i, j],
-                        [at.left(i, s, word) for word in range(left_header)],
-                        [at.right(first + word, j) for word in range(right_header)],
-                    )
+        for piece in T.serial(fmt.pieces):
+            left = T.meta_var(piece * (fmt.left_words(1) // fmt.pieces))
+            for i in T.unroll(height):
+                for j in T.unroll(vectors):
+                    if i < rows:
+                        sums[i, j] = fmt.initial([at.left(i, s, left + w) for w in range(left_header)])
+            for k in T.serial(steps):
+                right = T.meta_var(first + right_header + (piece * steps + k) * fmt.group)
+                for word in T.unroll(fmt.group):
+                    at.fetch_ahead(rows, right + word)
+                for part in T.unroll(fmt.parts):
+                    for i in T.unroll(height):
+                        for j in T.unroll(vectors):
+                            if i < rows:
+                                sums[i, j] = fmt.dot(
+                                    sums[i, j],
+                                    at.left(i, s, left + left_header + k * fmt.parts + part),
+                                    fmt.operand([at.right(right + w, j) for w in range(fmt.group)], part),
+                                )
+            for i in T.unroll(height):
+                for j in T.unroll(vectors):
+                    if i < rows:
+                        C[i, at.vector(j)] = fmt.add_piece(
+                            C[i, at.vector(j)],
+                            sums[i, j],
+                            [at.left(i, s, left + w) for w in range(left_header)],
+                            [at.right(first + w, j) for w in range(right_header)],
+                            piece,
+                        )
 
 
 @dataclass(frozen=True, eq=False)

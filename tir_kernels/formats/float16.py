@@ -24,7 +24,7 @@ class Float16(Format):
         return derive(weight_transforms.astype, matrix, dtype=self.word)
 
     def decode(self, words: Expr, part: Expr) -> Expr:
-        if self.machine.features & {"f16c", "neon"}:
+        if self.machine.converts_float16:
             return words.astype(f"float32x{self.lanes}")
         # LLVM would call a library for each value. The product moves the exponent, also of a subnormal.
         bits = self.bits_as("uint16", words).astype(f"int32x{self.lanes}")

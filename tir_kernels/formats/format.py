@@ -84,9 +84,9 @@ class Format:
         """A Relax constant (..., K, N) as (..., right_words(K), N) words."""
         return matrix
 
-    def pack(self, *matrices: Any) -> Any:
+    def pack(self, *matrices: Any, **options: Any) -> Any:
         """The weights of a linear layer as (panels, words, tile width). Several matrices share each panel."""
-        words = [self.words(matrix) for matrix in matrices]
+        words = [self.words(matrix, **options) for matrix in matrices]
         width = self.tile(int(words[0].ty.shape[-1]), len(words)).width
         return derive(weight_transforms.interleave_panels, *words, width=width)
 

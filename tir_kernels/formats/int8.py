@@ -27,7 +27,7 @@ class Int8(Format):
 
     @property
     def adds_pairs(self) -> bool:
-        """Whether `dot` is `dot_by_pairs`."""
+        """Whether `dot` goes through `pair_sums`."""
         return self.small_weights and self.has_pair_products and not self.is_native
 
     @property
@@ -64,7 +64,7 @@ class Int8(Format):
             operands = self.bits_as("int8", a, 4), self.bits_as("int8", b, 4)
             return T.call_llvm_pure_intrin(f"int32x{lanes}", f"llvm.{name}", total, *operands)
         if self.adds_pairs:
-            return self.dot_by_pairs(total, a, b)
+            return total + self.joined(self.pair_sums(a, b))
         if self.has_pair_products:
             # Even and odd bytes as 16-bit values: a pair of 8-bit products could saturate.
             unsigned, signed = self.bits_as("uint16", a, 2), self.bits_as("int16", b, 2)
@@ -76,12 +76,15 @@ class Int8(Format):
             total += self.bits_as("int32", left << shift >> 24) * (b << shift >> 24)
         return total
 
-    def dot_by_pairs(self, total: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    def pair_sums(self, unsigned: Expr, signed: Expr) -> Expr:
         """On x86, for operands whose neighbouring products add up without saturating 16 bits."""
         name = "llvm.x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.ub.sw"
         operands = self.bits_as("int8", unsigned, 4), self.bits_as("int8", signed, 4)
-        pairs = T.call_llvm_pure_intrin(f"int16x{2 * self.lanes}", name, *operands)
-        return total + self._dot_16_bits(pairs, splat(tirx.const(1, "int16"), 2 * self.lanes))
+        return T.call_llvm_pure_intrin(f"int16x{2 * self.lanes}", name, *operands)
+
+    def joined(self, pairs: Expr) -> Expr:
+        """The sums of neighbours, in 32 bits."""
+        return self._dot_16_bits(pairs, splat(tirx.const(1, "int16"), 2 * self.lanes))
 
     def _dot_16_bits(self, a: Expr, b: Expr) -> Expr:
         name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"

@@ -54,7 +54,7 @@ class ScaledIntegers(Blockwise):
     def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
         return self.bits_as("float32", a) * b + total
 
-    def add_block(self, result: Expr, total: Expr, left: list[Expr], right: list[Expr]) -> Expr:
+    def add_piece(self, result: Expr, total: Expr, left: list[Expr], right: list[Expr], piece: Expr) -> Expr:
         scale, *offset = (self.bits_as("float32", word) for word in (*right, *left))
         return total * scale + (offset[0] * offset[1] + result if offset else result)
 
@@ -65,7 +65,7 @@ class ScaledIntegers(Blockwise):
         return sum(offset, self.decode(words, k % self.per_step) * scale)
 
     @T.inline
-    def stage_block(self, row: Buffer, start: Dim, staged: Buffer, word: Dim) -> None:
+    def stage_piece(self, row: Buffer, start: Dim, staged: Buffer, word: Dim) -> None:
         lanes = T.meta_var(self.lanes)
         total = splat(tirx.const(0, "float32"), lanes)
         for i in T.serial(self.block // lanes):

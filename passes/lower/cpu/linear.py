@@ -2,12 +2,12 @@
 
 from tvm import te, tirx
 
-from relaxkit.base import weight_transforms
+from relaxkit.base import block_transforms, weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.core.views import Traced
 from relaxkit.passes.lower.common.matches import Linear
-from relaxkit.passes.lower.cpu.precision import arithmetic_for, integer_format
+from relaxkit.passes.lower.cpu.precision import arithmetic_for, bits_for, integer_format
 from relaxkit.passes.lower.cpu.sharing import with_numbers_passed
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.product import is_constant_matrix
@@ -17,6 +17,7 @@ from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
+from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
 from relaxkit.tir_kernels.view import View
 
 
@@ -36,8 +37,13 @@ def lower_linear(site: Site) -> Expr:
     match: Linear = site.match
     x, (weights, *others), columns, tail = match.x, match.weights, match.columns, match.tail
     if all(map(is_constant_matrix, match.weights)):
-        math = arithmetic_for(site, x.view.shape[-1], *(each.base.array for each in match.weights))
-        return _call_linear(site, math, math.pack(*map(constant_matrix, match.weights)))
+        bits = bits_for(site, site.call_node, x.view.shape[-1], columns)
+        math = arithmetic_for(site, x.view.shape[-1], *(each.base.array for each in match.weights), bits=bits)
+        matrices = list(map(constant_matrix, match.weights))
+        if isinstance(math, BlockInt8) and bits == 4:
+            factors = derive(block_transforms.row_factors, *matrices)
+            return _call_linear(site, math, math.pack(*matrices, factors=factors), factors)
+        return _call_linear(site, math, math.pack(*matrices))
     machine = Machine.of(site.target)
     if all(site.graph.node(each.base.expr).is_fixed and _is_matrix(each.view) for each in match.weights):
         math = Float32(machine)
@@ -55,7 +61,7 @@ def lower_linear_4bit(site: Site) -> Expr:
     site.require_dtype("float32")
     scaled = Scaled.read(site.graph, site.find("matmul").args[1])
     assert scaled
-    math, parts = integer_format(Machine.of(site.target), scaled)
+    math, parts = integer_format(site, scaled)
     return _call_linear(site, math, math.pack(parts))
 
 
@@ -81,7 +87,7 @@ def _packed_once(site: Site, matrices: list[Traced], tile: Tile) -> Expr:
     return site.emit(site.graph.builder.call_te(panels, *sources, primfunc_name_hint="pack_panels"))
 
 
-def _call_linear(site: Site, math: Format, packed: Expr) -> Expr:
+def _call_linear(site: Site, math: Format, packed: Expr, *factors: Expr) -> Expr:
     x, columns, (epilogue, operands) = site.match.x, site.match.columns, with_numbers_passed(site.match.tail)
-    spec = math, x.view, columns, site.result.shape, epilogue, len(site.match.weights)
-    return site.call(linear, *spec, args=[x.base, packed, *operands])
+    spec = math, x.view, columns, site.result.shape, epilogue, len(site.match.weights), bool(factors)
+    return site.call(linear, *spec, args=[x.base, packed, *factors, *operands])

@@ -7,7 +7,8 @@ from tvm import relax
 
 from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
-from relaxkit.passes.core.graph import Expr
+from relaxkit.passes.core.graph import Expr, Graph, Node
+from relaxkit.passes.core.rule import fusion_of
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.quantized import Scaled
 from relaxkit.tir_kernels.cpu.machine import Machine
@@ -17,36 +18,65 @@ from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
+from relaxkit.tir_kernels.formats.rounded import Rounded
 from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 
 # Scaling a block costs about as much as 12 of its values; smaller blocks round better.
 _BLOCK = 64
 # Shallower products are not worth converting, and an image's first layer suffers most from rounding.
 _SHALLOWEST = 32
+_FEWEST_IN_4_BITS = 1 << 15
+# The smallest vocabulary.
+FEWEST_WORDS = 8192
+INTEGER_PRECISIONS = ("int8", "int4")
 
 
-def arithmetic_for(site: Site, depth: int, *weights: np.ndarray) -> Format:
-    """For a product over `depth` neighbouring values."""
+def arithmetic_for(site: Site, depth: int, *weights: np.ndarray, bits: int = 8) -> Format:
+    """For a product over `depth` neighbouring values. `bits` are for a precision that is in integers."""
     machine = Machine.of(site.target)
     if site.precision == "bfloat16":
         return announced(BFloat16(machine))
-    if site.precision == "int8" and depth >= _SHALLOWEST:
+    if site.precision in INTEGER_PRECISIONS and depth >= _SHALLOWEST:
         block = _BLOCK if -depth % _BLOCK < _BLOCK // 2 else _BLOCK // 2
-        return announced(BlockInt8(machine, block))
+        return announced(BlockInt8(machine, block, bits))
     return exact_format(machine, *weights)
+
+
+def bits_for(site: Site, layer: Node, depth: int, columns: int) -> int:
+    """Small layers save little, and nothing averages out the errors of a model's last one.
+
+    Where that scores a vocabulary, it may hold a quarter of all the weights, and so gets 6 bits, not 8.
+    """
+    if site.precision != "int4" or depth * columns < _FEWEST_IN_4_BITS:
+        return 8
+    if _reaches_a_product(site.graph, layer):
+        return 4
+    return 6 if columns >= FEWEST_WORDS else 8
+
+
+def _reaches_a_product(graph: Graph, layer: Node) -> bool:
+    waiting, seen = list(layer.users), set()
+    for node in waiting:
+        if node.op == "matmul" or fusion_of(graph, node) in ("linear", "gated", "attention", "conv"):
+            return True
+        waiting += [user for user in node.users if user not in seen]
+        seen.update(node.users)
+    return False
 
 
 def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
     return (narrow_format(*weights) or Float32)(machine)
 
 
-def integer_format(machine: Machine, scaled: Scaled) -> tuple[Format, list[Expr]]:
+def integer_format(site: Site, scaled: Scaled) -> tuple[Format, list[Expr]]:
     """The format with the fewest bits for these weights, and the constants that it packs."""
+    machine, rounds = Machine.of(site.target), scaled.rounds or site.precision in INTEGER_PRECISIONS
+    kind = Rounded if rounds and Rounded(machine, scaled.block).is_native else ScaledIntegers
     source, view, block = scaled.matrix.base, scaled.matrix.view.swap_last_axes(), scaled.block
     if source.op == "function":
         parts, bits = [arg.expr for arg in source.args], 8 * source.args[0].shape[-1] // block
         symmetric = bool((source.args[2].array == 1 << bits - 1).all())
-        return ScaledIntegers(machine, block, bits, symmetric), parts
+        return kind(machine, block, bits, symmetric), parts
     values, scales, zeros = source.args
     low, high = int(values.array.min()), int(values.array.max())
     bits = next(bits for bits in (2, 4, 8) if high - low < 1 << bits)
@@ -67,7 +97,7 @@ def integer_format(machine: Machine, scaled: Scaled) -> tuple[Format, list[Expr]
         )
 
     parts = [packed, each_block(scales.array), each_block(zeros.array.astype(np.float32) - lowest)]
-    return ScaledIntegers(machine, block, bits, symmetric), parts
+    return kind(machine, block, bits, symmetric), parts
 
 
 def announced(math: Format) -> Format:

@@ -30,7 +30,6 @@ def _unpacked(packed: Value, bits: int) -> Value:
     return ops.cast(packed, "float32")
 
 
-# `accuracy_level` permits a lower precision; it does not ask for one.
 @converter("MatMulNBits", domain=MICROSOFT, defaults={"weight_prepacked": 0})
 def matmul_n_bits(
     x: Value,
@@ -71,7 +70,9 @@ def matmul_n_bits(
         )
         return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
 
-    (weight,) = ops.as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, block_size=block_size)
+    # Level 4 allows 8-bit activations. The 16 bits that 2 and 3 allow would be no faster.
+    attrs = {"block_size": block_size, "rounds": int(accuracy_level == 4)}
+    (weight,) = ops.as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, **attrs)
     y = ops.matmul(x, ops.transpose(weight, [1, 0]))
     return y if bias is None else ops.add(y, bias)
 

@@ -1,0 +1,173 @@
+"""Weights of up to 8 bits with scales, multiplied in integers with activations that are rounded to bytes."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import tirx
+
+from relaxkit.base import block_transforms
+from relaxkit.base.weights import derive
+from relaxkit.tir_kernels.cpu.loops import fold_lanes
+from relaxkit.tir_kernels.dims import Dim, as_expr
+from relaxkit.tir_kernels.formats.blockwise import Blockwise
+from relaxkit.tir_kernels.formats.int8 import Int8
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import Buffer, Expr, span
+
+_EACH_BYTE = 0x01010101
+
+
+@dataclass(frozen=True)
+class Rounded(Blockwise):
+    """Each piece of the activations has its own scale, so one outlier blurs only that piece.
+
+    x86 wants one side unsigned, so weights are stored plus `weight_offset`, and a piece's sums start from
+    what takes that off again. `block_transforms` has the layout. As it stands, this is for weights that a
+    file gives with one float32 scale for each block, and a shift unless they are `symmetric`.
+    """
+
+    bits: int = 8
+    symmetric: bool = True
+
+    sum, speed = "int32", 3
+    # Whether relaxkit chooses the weights' scales: one for each piece.
+    chooses_scales: ClassVar[bool] = False
+
+    @property
+    def pieces(self) -> int:
+        return self.block // math.gcd(self.block, 64)
+
+    @property
+    def headers(self) -> tuple[int, int]:
+        return (2, 1) if self.symmetric else (3, 2)
+
+    @property
+    def steps(self) -> int:
+        return self.block * self.bits // 32
+
+    @property
+    def group(self) -> int:
+        return math.lcm(self.bits, 8) // 8
+
+    @property
+    def parts(self) -> int:  # type: ignore[override]
+        return math.lcm(self.bits, 8) // self.bits
+
+    @property
+    def is_native(self) -> bool:
+        return self._bytes.is_native or self.adds_pairs
+
+    @property
+    def adds_pairs(self) -> bool:
+        """Without VNNI, x86 adds neighbouring products in 16 bits, and saturates."""
+        return self._bytes.has_pair_products and not self._bytes.is_native
+
+    @property
+    def has_short_sums(self) -> bool:
+        """Whether each half of a piece adds up in 16 bits, which saves a third of the instructions."""
+        return self.adds_pairs and (self.bits <= 4 or (self.bits == 8 and self.chooses_scales))
+
+    @property
+    def weight_offset(self) -> int:
+        return 0 if self.bits == 8 and not self._bytes.mixed_signs else 1 << self.bits - 1
+
+    @property
+    def spare_registers(self) -> int:
+        return (self.bits < 8) * self.machine.widest_tile + (self.adds_pairs if self.is_native else 4)
+
+    @property
+    def _bytes(self) -> Int8:
+        return Int8(self.machine, small_weights=True)
+
+    @property
+    def _layout(self) -> dict[str, int]:
+        return {"bits": self.bits, "pieces": self.pieces, "offset": self.weight_offset}
+
+    def words(self, matrix: Any) -> Any:
+        """From constants as MatMulNBits has them: bytes (N, blocks, ·), then scales and zero points."""
+        return derive(block_transforms.stored_blocks, *matrix, **self._layout, symmetric=self.symmetric)
+
+    def operand(self, words: list[Expr], part: Expr) -> Expr:
+        part, mask = as_expr(part).astype("int32"), ((1 << self.bits) - 1) * _EACH_BYTE
+        if self.bits != 6:
+            return words[0] if self.bits == 8 else words[0] >> part * self.bits & mask
+        spare = (word >> 6 - 2 * i & 3 * _EACH_BYTE << 2 * i for i, word in enumerate(words))
+        own = tirx.Select(part == 0, words[0], tirx.Select(part == 1, words[1], words[2]))
+        return tirx.Select(part == 3, functools.reduce(operator.or_, spare), own & mask)
+
+    def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
+        if self.has_short_sums:
+            return self.bits_as("int32", self.bits_as("int16", total, 2) + self._bytes.pair_sums(b, a))
+        return self._bytes.dot(total, b, a)
+
+    def initial(self, left: list[Expr]) -> Expr:
+        return left[1]
+
+    def add_piece(self, result: Expr, total: Expr, left: list[Expr], right: list[Expr], piece: Expr) -> Expr:
+        if self.has_short_sums:
+            total = self._bytes.joined(self.bits_as("int16", total, 2))
+        if not self.symmetric:
+            result = self.bits_as("float32", left[2]) * self.bits_as("float32", right[1]) + result
+        scale = self.bits_as("float32", left[0]) * self._scale(right[0], piece)
+        return total.astype(f"float32x{self.lanes}") * scale + result
+
+    def _scale(self, word: Expr, piece: Dim) -> Expr:
+        if self.chooses_scales and self.pieces == 2:
+            word = word << 16 - 16 * as_expr(piece).astype("int32") & -0x10000
+        return self.bits_as("float32", word)
+
+    def widened(self, panels: Buffer, panel: Dim, k: Dim, columns: Expr) -> Expr:
+        quarter = self.block // self.pieces // 4
+        first, piece = k // self.block * self.right_words(1), k % self.block // (4 * quarter)
+        start = first + self.headers[1] + (piece * quarter + k % quarter) // self.parts * self.group
+        word = self.operand([panels[panel, start + i, columns] for i in range(self.group)], k % self.parts)
+        byte = word >> as_expr(k // quarter % 4 * 8).astype("int32") & 255
+        code = (byte - self.weight_offset << 24 >> 24).astype(f"float32x{self.lanes}")
+        value = code * self._scale(panels[panel, first, columns], piece)
+        return value if self.symmetric else value + self.bits_as("float32", panels[panel, first + 1, columns])
+
+    @T.inline
+    def stage_piece(self, row: Buffer, start: Dim, staged: Buffer, word: Dim) -> None:
+        n = T.meta_var(self.block // self.pieces // 4)
+        a, b, c, d = [row[span(start + i * n, n)] for i in range(4)]
+        # Beside 8-bit weights, a pair of products must not saturate.
+        pair = T.meta_var(_sum_of_sizes if self.adds_pairs and self.bits == 8 else _larger_size)
+        scale = T.reinterpret("float32", fold_lanes(T.max(pair(a, b), pair(c, d)), n, T.max)) / 127.0
+        inverse = T.Select(scale > 1e-36, 1.0 / scale, scale * 0.0)
+        if self.has_short_sums and self.bits == 8:
+            p, q, r, s = [x * inverse for x in (a, b, c, d)]
+            longest = T.max(fold_lanes(p * p + q * q, n, T.Add), fold_lanes(r * r + s * s, n, T.Add))
+            stretch = T.max(T.sqrt(longest) / float(block_transforms.LONGEST_HALF), 1.0)
+            scale *= stretch
+            inverse /= stretch
+        # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the low byte.
+        e, f, g, h = [
+            T.reinterpret(f"int32x{n}", x * inverse + 1.5 * 2**23) << 24 >> 24 for x in (a, b, c, d)
+        ]
+        staged[span(word + self.headers[0], n)] = e & 255 | (f & 255) << 8 | (g & 255) << 16 | h << 24
+        halves = fold_lanes(e + f + (g + h << 16), n, T.Add)
+        low = halves << 16 >> 16
+        high = halves - low >> 16
+        staged[word] = T.reinterpret("int32", scale)
+        if self.has_short_sums:
+            staged[word + 1] = low * -self.weight_offset & 0xFFFF | high * -self.weight_offset << 16
+        else:
+            staged[word + 1] = (low + high) * -self.weight_offset
+        if not self.symmetric:
+            staged[word + 2] = T.reinterpret("int32", (low + high).astype("float32") * scale)
+
+
+def _size(x: Expr) -> Expr:
+    """Compared as integers, a NaN is the largest: it becomes the scale, and so the result."""
+    return tirx.reinterpret(str(x.ty.dtype).replace("float", "int"), x) & 0x7FFFFFFF
+
+
+def _larger_size(a: Expr, b: Expr) -> Expr:
+    return T.max(_size(a), _size(b))
+
+
+def _sum_of_sizes(a: Expr, b: Expr) -> Expr:
+    return _size(tirx.reinterpret(str(a.ty.dtype), _size(a)) + tirx.reinterpret(str(a.ty.dtype), _size(b)))
