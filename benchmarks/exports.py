@@ -91,6 +91,7 @@ EXPORTS = {
     "vit": Export(lambda: _classifier("google/vit-base-patch16-224"), _IMAGE),
     "resnet50": Export(lambda: _classifier("microsoft/resnet-50"), _IMAGE),
     "smollm2": Export(lambda: DecoderWithPast(_causal("HuggingFaceTB/SmolLM2-135M-Instruct")), "decoder"),
+    "pythia": Export(lambda: DecoderWithPast(_causal("EleutherAI/pythia-160m")), "decoder"),
     "tagger": Export(Tagger, "tokens", dynamo=False),
     "distilbert": Export(
         lambda: Encoder(hf.AutoModel.from_pretrained("distilbert/distilbert-base-uncased")),

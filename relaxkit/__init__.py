@@ -17,6 +17,7 @@ _HOMES = {
     "compile": "relaxkit.api.model",
     "from_onnx": "relaxkit.frontend",
     "generate": "relaxkit.generation",
+    "generate_batch": "relaxkit.generation",
     "get_pipeline": "relaxkit.compiler.pipeline",
     "host_target": "relaxkit.base.target",
     "load": "relaxkit.api.model",
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from relaxkit.compiler.pipeline import get_pipeline as get_pipeline
     from relaxkit.frontend import from_onnx as from_onnx
     from relaxkit.generation import generate as generate
+    from relaxkit.generation import generate_batch as generate_batch
     from relaxkit.integrations.onnxruntime.replacement import replace_onnxruntime as replace_onnxruntime
     from relaxkit.integrations.onnxruntime.session import InferenceSession as InferenceSession
 

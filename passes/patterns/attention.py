@@ -28,7 +28,7 @@ class AttentionMatch:
 
 def read_attention(softmax: Node) -> AttentionMatch | None:
     scores = _find_product(softmax)
-    weighing, guard = _after_softmax(softmax)
+    weighing, guard = after_softmax(softmax)
     weights = weighing[-1]
     mix = next((user for user in weights.users if user.op == "matmul" and user.args[0] is weights), None)
     if scores is None or mix is None:
@@ -104,7 +104,7 @@ def _score_chain(scores: Node, softmax: Node) -> list[Node]:
     return [*tail.nodes, *reshapes]
 
 
-def _after_softmax(softmax: Node) -> tuple[list[Node], str | None]:
+def after_softmax(softmax: Node) -> tuple[list[Node], str | None]:
     """The bindings from the softmax to the second product, and the test of a where(test, 0, p) among them."""
     nodes, guard = [softmax], None
     for where in softmax.users:

@@ -20,7 +20,7 @@ from tvm import relax, tirx
 from relaxkit.passes.core import views
 from relaxkit.passes.core.graph import Expr, Graph, Node, require, substitute
 from relaxkit.passes.core.rule import FUSION
-from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, same, same_shape, simplify
+from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, is_static, product, same, same_shape, simplify
 
 _FLOATS = ("float32", "float16", "bfloat16")
 
@@ -52,56 +52,45 @@ class CachedDecoder:
 
 
 def cache_in_place(
-    mod: tvm.IRModule, roles: Sequence[str], logits: int, presents: Sequence[int]
+    mod: tvm.IRModule, roles: Sequence[str], logits: int, presents: Sequence[int], narrow: bool = False
 ) -> CachedDecoder:
     """Rewrite `main` for a CPU, or raise `Refusal`.
 
     `roles` has "tokens", "mask", "positions", "zeros" or "past" for each parameter. `logits` is an output's
-    index, and `presents` has one for each past.
+    index, and `presents` has one for each past. A `narrow` cache holds keys and values in float16.
     """
-    mod = relax.transform.ConvertToDataflow(1)(mod)
-    past, capacity = tirx.Var("past", "int64"), tirx.Var("capacity", "int64")
-    length = relax.Var("past_length", relax.ShapeType([past]))
-    main = _with(mod["main"], [*mod["main"].params, length])
-    main = main.bind_symbolic_vars(_Decoder(main, roles, logits, presents).sizes_for_one_sequence(past))
-    decoder, length = _Decoder(main, roles, logits, presents), main.params[-1]
-    past, new = length.ty.values[0], decoder.tokens.shape[1]
+    step = Step(mod, roles, logits, presents, narrow)
+    past, new, capacity = step.past, step.tokens.shape[1], tirx.Var("capacity", "int64")
+    cache = relax.Var("kv_cache", relax.TensorType([capacity, as_expr(step.bytes_per_token)], "uint8"))
 
-    parts: dict[Expr, Part] = {}
-    end = 0
-    for concat in decoder.concats:
-        axis, shape = concat.axis(concat.attrs.axis or 0), [simplify(dim) for dim in concat.args[1].shape]
-        require(same(shape[axis], new), f"{concat.name!r} does not grow by one place for each token")
-        shape[axis] = 1
-        require(is_static(*shape), f"the shape of {concat.name!r} depends on more than the length")
-        parts[concat.expr] = Part(tuple(shape), axis, concat.dtype, end)
-        end = parts[concat.expr].end
-    cache = relax.Var("kv_cache", relax.TensorType([capacity, as_expr(end)], "uint8"))
-
-    builder, result = relax.BlockBuilder(mod), None
-    blocks = [relax.DataflowBlock(list(decoder.made_inputs(builder, past)))]
-    for block in main.body.blocks:
+    builder, result = relax.BlockBuilder(step.mod), None
+    blocks = [relax.DataflowBlock(list(step.made_inputs(builder)))]
+    for block in step.main.body.blocks:
         if isinstance(block, relax.DataflowBlock):
             graph = Graph(block.bindings, builder)
             for node in graph:
-                if node.expr in parts:
+                if node.expr in step.parts:
                     graph.cursor = node
-                    graph.replace(node, _appended(graph, node.args[1], cache, parts[node.expr], past))
+                    graph.replace(node, appended(graph, node.args[1], cache, step.parts[node.expr], past))
             bindings = graph.bindings()
-            if any(binding.var.same_as(decoder.logits.expr) for binding in bindings):
-                last = builder.normalize(_window(decoder.logits.expr, 1, new - 1, new))
+            if any(binding.var.same_as(step.logits.expr) for binding in bindings):
+                last = builder.normalize(_window(step.logits.expr, 1, new - 1, new))
                 result = relax.Var("last_logits", last.ty)
                 bindings.append(relax.VarBinding(result, last))
             block = relax.DataflowBlock(bindings)
         blocks.append(block)
     require(result is not None, "the logits come out of a branch or a loop")
+    main = _with(step.main, [step.tokens.expr, step.length, cache], relax.SeqExpr(blocks, result))
+    return CachedDecoder(with_main(builder, main), list(step.parts.values()), step.position_table_length())
 
-    main = _with(main, [decoder.tokens.expr, length, cache], relax.SeqExpr(blocks, result))
+
+def with_main(builder: relax.BlockBuilder, main: relax.Function) -> tvm.IRModule:
+    """The builder's module with a `main` that no longer takes the pasts."""
     main = relax.analysis.remove_all_unused(builder.normalize(main))
     require(not relax.analysis.free_vars(main), "a past is used for more than making its present")
-    builder.update_func(mod.get_global_var("main"), main)
-    mod = relax.transform.CanonicalizeBindings()(builder.get())
-    return CachedDecoder(mod, list(parts.values()), decoder.position_table_length())
+    mod = builder.get().clone()
+    mod.update_func(mod.get_global_var("main"), main)
+    return relax.transform.CanonicalizeBindings()(mod)
 
 
 def _with(func: relax.Function, params: list[Expr], body: Expr = None) -> relax.Function:
@@ -113,20 +102,27 @@ def _window(tensor: Expr, axis: int, begin: Dim, end: Dim) -> Expr:
     return relax.op.strided_slice(tensor, [axis], [as_expr(begin)], [as_expr(end)], assume_inbound=True)
 
 
-def _appended(graph: Graph, new: Node, cache: relax.Var, part: Part, past: Dim) -> Expr:
-    """The present. That this slice fits the cache is checked ahead of the block, so before the write."""
-    capacity = cache.ty.shape[0]
-    shape = tuple(capacity if axis == part.axis else size for axis, size in enumerate(part.shape))
-    view = relax.op.memory.view(cache, [*map(as_expr, shape)], part.dtype, as_expr(capacity * part.offset))
+def appended(graph: Graph, new: Node, cache: relax.Var, part: Part, past: Dim, lengths: Expr = None) -> Expr:
+    """The present. That this slice fits the cache is checked ahead of the block, so before the write.
+
+    With `lengths`, the cache is (slots, capacity, bytes), and each sequence writes at its own length.
+    """
+    *slots, capacity, _ = cache.ty.shape
+    shape = [capacity if axis == part.axis else size for axis, size in enumerate(new.shape)]
+    start = as_expr(product([*slots, capacity, part.offset]))
+    view = relax.op.memory.view(cache, [*map(as_expr, shape)], part.dtype, start)
     own = graph.emit(relax.op.memory.ensure_zero_offset(view)).expr
-    function = graph.builder.add_func(_append(own.ty, new.expr.ty, past, part.axis), "append")
-    written = graph.emit(relax.Call(function, [own, new.expr, relax.ShapeExpr([past])]), ty=own.ty)
-    return _window(written.expr, part.axis, 0, past + new.shape[part.axis])
+    place = graph.builder.normalize(relax.ShapeExpr([past])) if lengths is None else lengths
+    function = graph.builder.add_func(_append(own.ty, new.expr.ty, place.ty, part.axis), "append")
+    written = graph.emit(relax.Call(function, [own, new.expr, place]), ty=own.ty).expr
+    # Attention's kernel reads through the cast.
+    written = written if part.dtype == new.dtype else graph.emit(relax.op.astype(written, new.dtype)).expr
+    return _window(written, part.axis, 0, past + new.shape[part.axis])
 
 
-def _append(cache: relax.TensorType, new: relax.TensorType, past: Dim, axis: int) -> relax.Function:
+def _append(cache: relax.TensorType, new: relax.TensorType, place: Any, axis: int) -> relax.Function:
     """A sub-function for `LowerToKernels`. Relax has no in-place operator, so without a kernel it fails."""
-    params = [relax.Var("cache", cache), relax.Var("new", new), relax.Var("past", relax.ShapeType([past]))]
+    params = [relax.Var("cache", cache), relax.Var("new", new), relax.Var("past", place)]
     builder = relax.BlockBuilder()
     with builder.function("append", params, {FUSION: "append", "axis": axis}, private=True):
         with builder.dataflow():
@@ -184,10 +180,12 @@ class _Decoder:
         if not same(self.logits.shape[1], self.tokens.shape[1]):
             require(same(self.logits.shape[1], 1), "the logits do not have one row for each token")
 
-    def sizes_for_one_sequence(self, past: Dim) -> dict[Expr, Expr]:
-        """What each symbolic dimension of the inputs becomes."""
-        new = self.tokens.shape[1]
-        sizes: dict[Expr, Expr] = {new: new} if isinstance(new, tirx.Var) else {}
+    def sizes_for_a_step(self, past: Dim, batched: bool) -> dict[Expr, Expr]:
+        """What each symbolic dimension of the inputs becomes: for one sequence, or for one token of many."""
+        batch, new = self.tokens.shape
+        require(not batched or isinstance(batch, tirx.Var), f"it takes exactly {batch} sequences")
+        batch, new, kept = (batch, 1, batch) if batched else (1, new, new)
+        sizes: dict[Expr, Expr] = {kept: kept} if isinstance(kept, tirx.Var) else {}
 
         def fix(node: Node, shape: Sequence[Dim]) -> None:
             for own, wanted in zip(node.shape, shape, strict=True):
@@ -196,21 +194,56 @@ class _Decoder:
 
         for role, node in self.inputs:
             if role != "past":
-                fix(node, [*[1] * (len(node.shape) - 1), past + new if role == "mask" else new])
+                fix(node, [*[batch] * (len(node.shape) - 1), past + new if role == "mask" else new])
         for node, concat in zip(self.pasts, self.concats, strict=True):
             shape = [simplify(substitute(as_expr(dim), sizes)) for dim in concat.args[1].shape]
             shape[concat.axis(concat.attrs.axis or 0)] = past
             fix(node, shape)
         return {var: size for var, size in sizes.items() if not var.same_as(size)}
 
-    def made_inputs(self, builder: relax.BlockBuilder, past: Dim) -> Iterator[relax.VarBinding]:
+
+class Step(_Decoder):
+    """`main` in terms of `past`, the length so far, which is its last parameter; and its cache's parts."""
+
+    def __init__(
+        self,
+        mod: tvm.IRModule,
+        roles: Sequence[str],
+        logits: int,
+        presents: Sequence[int],
+        narrow: bool,
+        batched: bool = False,
+    ) -> None:
+        self.mod, past = relax.transform.ConvertToDataflow(1)(mod), tirx.Var("past", "int64")
+        length = relax.Var("past_length", relax.ShapeType([past]))
+        main = _with(self.mod["main"], [*self.mod["main"].params, length])
+        sizes = _Decoder(main, roles, logits, presents).sizes_for_a_step(past, batched)
+        self.main = main.bind_symbolic_vars(sizes)
+        super().__init__(self.main, roles, logits, presents)
+        self.length = self.main.params[-1]
+        self.past, self.bytes_per_token, (batch, new) = self.length.ty.values[0], 0, self.tokens.shape
+        self.parts: dict[Expr, Part] = {}
+        for concat in self.concats:
+            axis, shape = concat.axis(concat.attrs.axis or 0), list(map(simplify, concat.args[1].shape))
+            require(same(shape[axis], new), f"{concat.name!r} does not grow by one place for each token")
+            shape[axis] = 1
+            if batched:
+                require(same(shape[0], batch), f"the sequences are not the first axis of {concat.name!r}")
+                shape[0] = 1
+            require(is_static(*shape), f"the shape of {concat.name!r} depends on more than the length")
+            halves = narrow and concat.dtype == "float32" and (len(shape), axis) == (4, 2)
+            part = Part(tuple(shape), axis, "float16" if halves else concat.dtype, self.bytes_per_token)
+            self.parts[concat.expr], self.bytes_per_token = part, part.end
+
+    def made_inputs(self, builder: relax.BlockBuilder) -> Iterator[relax.VarBinding]:
         """Bindings for the parameters that follow from the lengths."""
         for role, node in self.inputs:
             shape = [*map(as_expr, node.shape)]
             if role == "positions":
-                count = builder.normalize(relax.op.arange(past, past + shape[-1], dtype=node.dtype))
+                count = builder.normalize(relax.op.arange(self.past, self.past + shape[-1], dtype=node.dtype))
+                spread = relax.op.reshape if same(product(node.shape[:-1]), 1) else relax.op.broadcast_to
                 yield relax.VarBinding(flat := relax.DataflowVar(node.name, count.ty), count)
-                yield relax.VarBinding(node.expr, builder.normalize(relax.op.reshape(flat, shape)))
+                yield relax.VarBinding(node.expr, builder.normalize(spread(flat, shape)))
             elif role in ("mask", "zeros"):
                 fill = relax.op.ones if role == "mask" else relax.op.zeros
                 yield relax.VarBinding(node.expr, builder.normalize(fill(shape, node.dtype)))

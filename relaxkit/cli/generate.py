@@ -8,19 +8,30 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
 
+if TYPE_CHECKING:
+    from relaxkit.generation.decoders import Decoder
+    from relaxkit.generation.request import Request
+
+
+_NEW_TOKENS, _NEW_TOKENS_IN_CHAT = 64, 1024
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _common.add_model_arguments(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the text to continue, or - for standard input")
+    text = "the text to continue, or - for standard input; without it, --chat answers one line after another"
+    # With nargs="?", argparse would not find it after an option.
+    parser.add_argument("prompt", metavar="[PROMPT]", help=text).required = False
+    parser.add_argument("--chat", action="store_true", help="answer the prompt, by the model's chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     text = "a tokenizer.json, or its folder (default: beside the model)"
     parser.add_argument("--tokenizer", type=Path, metavar="PATH", help=text)
-    parser.add_argument(
-        "-n", "--max-new-tokens", type=_common.positive, default=64, metavar="N", help="default: 64"
-    )
+    text = f"default: {_NEW_TOKENS}, or {_NEW_TOKENS_IN_CHAT} for each answer with --chat"
+    parser.add_argument("-n", "--max-new-tokens", type=_common.positive, metavar="N", help=text)
     text = "default: 0, the likeliest token, or 1 with --top-k or --top-p"
     parser.add_argument("--temperature", type=float, metavar="T", help=text)
     parser.add_argument(
@@ -28,9 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that make up P")
     parser.add_argument("--seed", type=int, help="makes the draws repeatable")
-    text = "a token that ends the text (default: from generation_config.json or config.json)"
+    text = "above 1, tokens that have come before are less likely"
+    parser.add_argument("--repetition-penalty", type=float, default=1.0, metavar="R", help=text)
+    text = "end before this text; may be repeated"
+    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help=text)
+    text = "a token that ends the text (default: from the model's configuration)"
     parser.add_argument("--eos-token-id", type=int, action="append", metavar="ID", help=text)
-    text = "the most tokens, with the prompt's (default: from config.json)"
+    text = "the most tokens, with the prompt's (default: from the model's configuration)"
     parser.add_argument("--context-length", type=_common.positive, metavar="N", help=text)
 
 
@@ -50,48 +65,94 @@ def _summary(times: list[float], prompt_length: int, reason: str) -> str:
     return "; ".join(parts)
 
 
+def _write(decoder: "Decoder", request: "Request", prompt: list[int]) -> str:
+    """Print what follows the prompt as it comes, and return it."""
+    from relaxkit.generation.loop import stream
+    from relaxkit.generation.request import Continuation
+
+    sequence = Continuation(request, prompt, decoder)
+    sequence.pending = unread = decoder.rewind(prompt)
+    times, reason = [time.perf_counter()], "a stop string"
+
+    def timed() -> Iterator[int]:
+        nonlocal reason
+        for token in stream(decoder, sequence):
+            times.append(time.perf_counter())
+            if token in request.ends:
+                reason = "the end token"
+                return
+            yield token
+        reason = "--max-new-tokens" if len(times) > request.count else "the context limit"
+
+    encoding, pieces = sys.stdout.encoding or "utf-8", []
+    for piece in request.tokenizer.stream(prompt, timed(), request.stop):
+        pieces.append(piece)
+        piece = piece.encode(encoding, "backslashreplace").decode(encoding)
+        print(_for_terminal(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print(flush=True)
+    print(_summary(times, len(unread), reason), file=sys.stderr)
+    return "".join(pieces)
+
+
+def _turns() -> Iterator[str]:
+    """The lines of standard input that are not blank."""
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if text := line.decode("utf-8-sig", "surrogateescape").strip():
+            yield text
+
+
 def run(args: argparse.Namespace) -> None:
-    from relaxkit.generation import generate
-    from relaxkit.generation.sampling import Sampler
+    from relaxkit.generation.chat import Chat, find_template
+    from relaxkit.generation.decoders import open_decoder
+    from relaxkit.generation.request import Request, prompt_tokens
     from relaxkit.generation.text import Settings, Tokenizer, folders_beside
 
     # All that can be refused without compiling comes first.
+    chats = args.chat or args.system is not None
+    if args.prompt is None and not chats:
+        raise RelaxkitError("give a PROMPT to continue, or --chat for a conversation")
     Path(args.model).stat()
-    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "seed")}
-    Sampler(**sampling)
     folders = folders_beside(Path(args.model))
     place = args.tokenizer or next((f for f in folders if (f / "tokenizer.json").is_file()), None)
     if place is None:
         raise RelaxkitError(f"there is no tokenizer.json beside {args.model}: name one with --tokenizer")
     tokenizer = Tokenizer(place)
-    settings = Settings([tokenizer.path.parent, *folders])
-    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if args.prompt == "-" else args.prompt
-    prompt = tokenizer.encode(text) or ([] if settings.bos_token_id is None else [settings.bos_token_id])
+    folders = [tokenizer.path.parent, *folders]
+    settings, template = Settings(folders), find_template(folders)
     ends = args.eos_token_id or settings.eos_token_id
     ends = tokenizer.usual_end_tokens() if ends is None else ends if isinstance(ends, list) else [ends]
+    if chats and not args.eos_token_id:  # A configuration often names only the end of a document.
+        ends = [*ends, *tokenizer.usual_end_tokens()]
+    names = ("temperature", "top_k", "top_p", "seed", "repetition_penalty", "stop")
+    request = Request(
+        args.max_new_tokens or (_NEW_TOKENS_IN_CHAT if chats else _NEW_TOKENS),
+        **{name: getattr(args, name) for name in names},
+        eos_token_id=ends,
+        context_length=args.context_length or settings.context_length,
+        tokenizer=tokenizer,
+    )
+    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if args.prompt == "-" else args.prompt
+    if chats:
+        if not template:
+            raise RelaxkitError(
+                f"there is no chat template in {folders[0]}: leave out --chat to continue a text"
+            )
+        chat = Chat(*template, tokenizer, args.system)
+    else:
+        start = [] if settings.bos_token_id is None else [settings.bos_token_id]
+        prompt = prompt_tokens("prompt_ids", tokenizer.encode(text) or start)
+        if template and not any(token in text for token in tokenizer.special_tokens):
+            print("hint: this is a chat model; add --chat to have it answer", file=sys.stderr)
 
     model = _common.open_model(args)
     with _common.progress("preparing the decoder"):
-        context = args.context_length or settings.context_length
-        tokens = generate(
-            model, prompt, args.max_new_tokens, **sampling, eos_token_id=ends, context_length=context
-        )
-    times, reason = [time.perf_counter()], "the context limit"
-
-    def timed() -> Iterator[int]:
-        nonlocal reason
-        for token in tokens:
-            times.append(time.perf_counter())
-            if token in ends:
-                reason = "the end token"
-                return
-            yield token
-        if len(times) > args.max_new_tokens:
-            reason = "--max-new-tokens"
-
-    encoding = sys.stdout.encoding or "utf-8"
-    for piece in tokenizer.stream(prompt, timed()):
-        piece = piece.encode(encoding, "backslashreplace").decode(encoding)
-        print(_for_terminal(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print(flush=True)
-    print(_summary(times, len(prompt), reason), file=sys.stderr)
+        decoder = open_decoder(model)
+    if not chats:
+        _write(decoder, request, prompt)
+        return
+    for turn in _turns() if text is None else [text]:
+        chat.add("user", turn)
+        chat.add("assistant", _write(decoder, request, chat.prompt()))

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,14 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import numpy_dtype
 from relaxkit.compiler.options import Variant
 from relaxkit.generation.interface import Interface
-from relaxkit.runtime.devices import DEVICES
+from relaxkit.runtime.devices import DEVICES, resolve_target
 from relaxkit.runtime.program import Program
 
 _log = logging.getLogger("relaxkit")
 # Every part of a cache is aligned if its capacity is a multiple of this.
 _CAPACITY_STEP = tensors.ALIGNMENT
 # Room for this many new tokens is made at first; after that the cache doubles when it is full.
-_FIRST_ROOM = 256
+FIRST_ROOM = 256
 
 # Scales that a quantized model takes from a whole tensor let later tokens change earlier ones by less.
 _LEAK = 0.1
@@ -58,6 +58,17 @@ class Decoder:
             self.tokens += piece
         return logits
 
+    def rewind(self, prompt: list[int]) -> list[int]:
+        """Keep what was read of the start of `prompt`, and return the rest: one token at least."""
+        pairs = zip(self.tokens, prompt[:-1], strict=False)
+        shared = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self.tokens), len(prompt) - 1))
+        if shared < len(self.tokens) and self._pasts:  # A state cannot be cut short.
+            shared, self._pasts = 0, None
+        if self.interface.having("has_past") and shared < len(prompt) - 1:  # That branch may take only one.
+            shared, self._pasts = 0, None
+        self.tokens = prompt[:shared]
+        return prompt[shared:]
+
     def _run(self, tokens: Sequence[int]) -> np.ndarray:
         interface = self.interface
         if interface.presents:
@@ -84,7 +95,7 @@ class InPlaceDecoder(Decoder):
     def _run(self, tokens: Sequence[int]) -> np.ndarray:
         past = len(self.tokens)
         if past + len(tokens) > len(self._bytes):
-            self._grow(max(2 * past, past + len(tokens) + _FIRST_ROOM))
+            self._grow(max(2 * past, past + len(tokens) + FIRST_ROOM))
         if not past and self.interface.having("has_past"):
             # Traced with one token, a merged export's branch for a past may lack the causal mask.
             logits = super()._run(tokens)
@@ -101,31 +112,37 @@ class InPlaceDecoder(Decoder):
         firsts = []
         for following in (0, 1):
             self._run([1, following])
-            firsts.append([part.copy() for part in self._parts(1)])
+            firsts.append([part.copy() for part in self.parts(1)])
         return any(abs(a - b).max() > _LEAK * abs(a).max() for a, b in zip(*firsts, strict=True))
 
     def _grow(self, wanted: int) -> None:
-        capacity, width = math.ceil(wanted / _CAPACITY_STEP) * _CAPACITY_STEP, self._bytes.shape[1]
-        filled = self._parts(len(self.tokens))
+        capacity, width = aligned_capacity(wanted), self._bytes.shape[1]
+        filled = self.parts(len(self.tokens))
         self._bytes = tensors.aligned_bytes(capacity * width).reshape(capacity, width)
         self._cache = tensors.borrow(self._bytes)
         self._fill(filled, len(self.tokens))
 
     def _fill(self, values: list[np.ndarray], length: int) -> None:
-        for part, value in zip(self._parts(length), values, strict=True):
+        for part, value in zip(self.parts(length), values, strict=True):
             part[...] = value
 
-    def _parts(self, length: int) -> list[np.ndarray]:
-        """The first `length` tokens of each past, in the cache's own memory."""
-        capacity, parts = len(self._bytes), []
-        for part in self._program.notes["parts"]:
-            axis, shape = part["axis"], list(part["shape"])
-            shape[axis] = capacity
-            whole: np.ndarray = np.ndarray(
-                shape, numpy_dtype(part["dtype"]), self._bytes, part["offset"] * capacity
-            )
-            parts.append(whole[(slice(None),) * axis + (slice(length),)])
-        return parts
+    def parts(self, length: int) -> list[np.ndarray]:
+        return cache_parts(self._program, self._bytes, length)
+
+
+def cache_parts(program: Program, cache: np.ndarray, length: int) -> list[np.ndarray]:
+    """The first `length` tokens of each past, in the memory of a cache of ([slots,] capacity, bytes)."""
+    (*slots, capacity, _), parts = cache.shape, []
+    for part in program.notes["parts"]:
+        axis, shape = part["axis"], [*slots, *part["shape"][len(slots) :]]
+        shape[axis], start = capacity, part["offset"] * capacity * math.prod(slots)
+        whole: np.ndarray = np.ndarray(shape, numpy_dtype(part["dtype"]), cache, start)
+        parts.append(whole[(slice(None),) * axis + (slice(length),)])
+    return parts
+
+
+def aligned_capacity(tokens: int) -> int:
+    return math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
 
 
 def open_decoder(model: Model) -> Decoder:
@@ -152,25 +169,41 @@ def _open_in_place(model: Model, interface: Interface) -> InPlaceDecoder:
 
 
 def _in_place_program(model: Model, interface: Interface) -> Program:
-    def prepare(module: Any) -> Any:
-        from relaxkit.compiler.driver import NOTES
-        from relaxkit.passes.core.graph import Refusal
+    def rewrite(*arguments: Any) -> Any:
         from relaxkit.passes.rewrite.kv_cache import cache_in_place
 
+        cached = cache_in_place(*arguments)
+        return with_notes(cached.module, cached.parts, positions=cached.positions)
+
+    return rewritten_program(model, interface, "generate", rewrite)
+
+
+def with_notes(module: Any, parts: Sequence[Any], **more: Any) -> Any:
+    from relaxkit.compiler.driver import NOTES
+
+    notes = {"parts": [dataclasses.asdict(part) for part in parts], "bytes_per_token": parts[-1].end}
+    return module.with_attr(NOTES, json.dumps(notes | more))
+
+
+def rewritten_program(model: Model, interface: Interface, name: str, rewrite: Callable[..., Any]) -> Program:
+    """The program for the module that `rewrite` makes from the arguments of `cache_in_place`."""
+
+    def prepare(module: Any) -> Any:
+        from relaxkit.passes.core.graph import Refusal
+        from relaxkit.tir_kernels.cpu.machine import Machine
+
+        options = model._variants.options
+        narrow = (
+            options.precision != "float32" and Machine.of(resolve_target(options.target)).converts_float16
+        )
         roles = [role for role in interface.roles if role not in ("has_past", "one")]
         try:
-            cached = cache_in_place(module, roles, interface.logits, interface.presents)
+            return rewrite(module, roles, interface.logits, interface.presents, narrow)
         except Refusal as refusal:
             raise RelaxkitError(str(refusal)) from None
-        notes = {
-            "parts": [dataclasses.asdict(part) for part in cached.parts],
-            "bytes_per_token": cached.parts[-1].end,
-            "positions": cached.positions,
-        }
-        return cached.module.with_attr(NOTES, json.dumps(notes))
 
     if (code := model._compiled.archive.manifest.program) and not DEVICES[code.device].is_host:
         raise RelaxkitError("it is only kept in place on a CPU")
     step = interface.feed([0], past=1)
     values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}
-    return model._variants.program(Variant("generate", {"values": values}, prepare))
+    return model._variants.program(Variant(name, {"values": values}, prepare))

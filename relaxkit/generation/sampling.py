@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,20 @@ def _is_number(value: Any) -> bool:
 
 
 class Sampler:
-    """Divides by the temperature, keeps the `top_k` likeliest, then the fewest that make up `top_p`."""
+    """Divides by the temperature, keeps the `top_k` likeliest, then the fewest that make up `top_p`.
+
+    Before that, the penalty lowers the logits of the tokens that were `seen` or chosen.
+    """
 
     def __init__(
-        self, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        penalty: float = 1.0,
+        seen: Iterable[int] = (),
+        stream: int = 0,
     ) -> None:
         if temperature is None:
             temperature = 0.0 if top_k is None and top_p is None else 1.0
@@ -31,11 +42,22 @@ class Sampler:
             raise RelaxkitError(f"temperature must be a finite number of at least 0, got {temperature!r}")
         if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
             raise RelaxkitError(f"top_p must be above 0 and at most 1, got {top_p!r}")
+        if not (_is_number(penalty) and 0 < penalty < math.inf):
+            raise RelaxkitError(f"repetition_penalty must be a finite number above 0, got {penalty!r}")
+        self._penalty, self._seen = float(penalty), set(seen)
         self._temperature, self._top_p = float(temperature), float(top_p or 1)
         self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)
-        self._random = np.random.default_rng(None if seed is None else whole_number("seed", seed, 0))
+        seeds = None if seed is None else [whole_number("seed", seed, 0), *[stream] * (stream > 0)]
+        self._random = np.random.default_rng(seeds)
 
     def choose(self, logits: np.ndarray) -> int:
+        if self._penalty != 1:
+            logits, seen = logits.copy(), np.fromiter(self._seen, np.int64)
+            logits[seen] *= np.where(logits[seen] < 0, self._penalty, 1 / self._penalty)
+        self._seen.add(token := self._draw(logits))
+        return token
+
+    def _draw(self, logits: np.ndarray) -> int:
         best = int(logits.argmax())  # A NaN counts as the largest.
         if not math.isfinite(logits[best]):
             raise RelaxkitError(f"no token can be chosen: the model's largest logit is {logits[best]}")

@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+import relaxkit
 from relaxkit.cli import _common, main
 from relaxkit.cli.generate import _for_terminal
+from relaxkit.generation.chat import Chat
 from relaxkit.generation.text import Tokenizer
 from tests.generation.decoders import VOCABULARY
 
@@ -116,3 +118,72 @@ def test_a_prompt_gets_one_start_token(tmp_path, text, tokens):
     fields["post_processor"]["special_tokens"] = {"<s>": {"id": "<s>", "ids": [50], "tokens": ["<s>"]}}
     (tmp_path / "tokenizer.json").write_text(json.dumps(fields))
     assert Tokenizer(tmp_path).encode(text) == tokens
+
+
+def test_stop_strings_are_left_out(repository, summing, tmp_path, capsys):
+    model, text, tokens = repository
+    stop, cut = text[6:9], text.index(text[6:9])
+    assert main(["generate", model, "--stop", text[:3] + "!", "--stop", stop, "dog"]) == 0
+    out, err = capsys.readouterr()
+    assert out == text[:cut] + "\n" and "a stop string" in err
+    found = relaxkit.generate(summing[0], [3, 14, 6], stop=stop, tokenizer=tmp_path)
+    assert list(found) == tokens[: cut + 3]
+
+
+@pytest.mark.parametrize(("file", "part"), [("config.json", "text_config"), ("genai_config.json", "model")])
+def test_settings_inside_a_section(repository, tmp_path, capsys, file, part):
+    (tmp_path / file).write_text(json.dumps({part: {"context_length": 8}}))
+    main(["generate", repository[0], "dog"])
+    assert capsys.readouterr().out == repository[1][:5] + "\n"
+
+
+TEMPLATE = """{{ bos_token }}{% for m in messages %}
+{% generation %}{{ m.role[0] | upper }}{{ m.content }}{% endgeneration %}
+{% endfor %}
+{% if add_generation_prompt %}A{% endif %}"""
+
+
+@pytest.fixture
+def chat(repository, tmp_path):
+    fields = {"chat_template": TEMPLATE, "bos_token": {"content": "B"}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(fields))
+    return ["generate", repository[0], "-n", "4"]
+
+
+def test_chat_applies_the_template_and_keeps_its_cache(chat, capsys, monkeypatch):
+    def continued(text):
+        main([*chat, text])
+        out, err = capsys.readouterr()
+        assert err.startswith("hint: ") and "--chat" in err
+        return out.strip()
+
+    first = continued("BSsysUdogA")
+    second = continued(f"BSsysUdogA{first}UcatA")
+    main([*chat, "--chat", "--system", "sys", "dog"])
+    assert capsys.readouterr().out == first + "\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfdog\r\n\ncat")))
+    assert main([*chat, "--system", "sys"]) == 0
+    out, err = capsys.readouterr()
+    assert out.split() == [first, second] and "; 10 prompt tokens" in err and "; 6 prompt tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("", "no chat template"),
+        ("{% for %}", "cannot read"),
+        ("{{ raise_exception('no system role') }}", "no system role"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_bad_template_is_named(chat, tmp_path, capsys, template, message):
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert main([*chat, "--chat", "dog"]) == 1 and message in capsys.readouterr().err
+
+
+def test_a_message_cannot_spell_a_special_token(tmp_path):
+    write_tokenizer(tmp_path, LETTERS)
+    tokenizer = Tokenizer(tmp_path)
+    tokenizer.special_tokens, tokenizer.encode = ["<end>"], lambda text, as_written: text
+    chat = Chat("{{ messages[0].content }}<end>", {}, tokenizer, "a<end>b")
+    assert chat.prompt().count("<end>") == 1

@@ -92,10 +92,10 @@ def test_a_shifted_position_table_ends_the_text():
 def test_the_cache_stays_where_it_is_between_tokens(summing):
     decoder = open_decoder(summing[0])
     decoder.step(PROMPT)
-    memory, before = decoder._bytes, decoder._parts(len(PROMPT))[0].copy()
+    memory, before = decoder._bytes, decoder.parts(len(PROMPT))[0].copy()
     decoder.step([1])
     assert decoder._bytes is memory
-    np.testing.assert_array_equal(decoder._parts(len(PROMPT))[0], before)
+    np.testing.assert_array_equal(decoder.parts(len(PROMPT))[0], before)
 
 
 def test_the_program_refuses_to_write_past_its_cache(summing):

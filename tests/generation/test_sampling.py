@@ -48,3 +48,11 @@ def test_top_k_alone_draws():
 def test_logits_that_mean_nothing_are_an_error(logits):
     with pytest.raises(RelaxkitError, match="no token can be chosen"):
         Sampler(None, None, None, None).choose(np.float32(logits))
+
+
+def test_the_repetition_penalty_lowers_what_was_seen_or_chosen():
+    sampler, logits = Sampler(None, None, None, None, 2.0, [0]), np.float32([3, 2, 1.25, 0.1])
+    assert [sampler.choose(logits) for _ in range(2)] == [1, 0] and logits[0] == 3
+    assert Sampler(None, None, None, None, 2.0, [0]).choose(np.float32([-1, -1.5])) == 1
+    with pytest.raises(RelaxkitError, match="repetition_penalty"):
+        Sampler(None, None, None, None, 0)

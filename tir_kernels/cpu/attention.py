@@ -32,7 +32,7 @@ _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 
 
 def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.IRModule:
-    """main(q, k, v, *operands, out). `bfloat16` allows the tiled products that precision."""
+    """main(q, k, v, *operands, out). k and v may be float16. `bfloat16` is allowed for the products."""
     *batch, queries, depth = spec.q.shape
     kind, score = PairedProducts if bfloat16 and suits_bfloat16(machine, spec) else Products, Tail(spec.score)
     work = product([*batch, queries, spec.k.shape[-2] + 1, depth]) // 4 + 1
@@ -40,8 +40,8 @@ def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.
     @T.prim_func(s_tir=True)
     def main(
         q: T.Buffer(spec.q.base),
-        k: T.Buffer(spec.k.base),
-        v: T.Buffer(spec.v.base),
+        k: T.Buffer(spec.k.base, spec.k.dtype),
+        v: T.Buffer(spec.v.base, spec.v.dtype),
         out: T.Buffer(spec.out.base),
     ) -> None:
         if suits_rows(machine, spec):

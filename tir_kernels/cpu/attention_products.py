@@ -1,6 +1,7 @@
 """The two products of tiled attention, for one block of queries and one block of keys."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm import tirx
 
@@ -51,13 +52,33 @@ class Products:
 
     def score(self, matrix: Dim, key: Dim, count: Dim, queries: Buffer, scores: Buffer, vectors: Dim) -> None:
         """scores = k @ qᵀ."""
-        self._multiply(*self.k, matrix, (key, 0), (count, self.k[1].shape[-1]), queries, scores, vectors, 0)
+        tensor, view, matrix, key = self._in_float32(*self.k, matrix, key, count)
+        self._multiply(tensor, view, matrix, (key, 0), (count, view.shape[-1]), queries, scores, vectors, 0)
 
     def mix(self, matrix: Dim, key: Dim, count: Dim, weights: Buffer, mixed: Buffer, vectors: Dim) -> None:
         """mixed += vᵀ @ weights."""
         right, step = self.as_right(weights, count, vectors, are_weights=True), self.format.per_step
         size = self.v[1].shape[-2], ceil_div(count, step)
-        self._multiply(*self.v, matrix, (0, key // step), size, right, mixed, vectors, 1)
+        tensor, view, matrix, key = self._in_float32(
+            self.v[0], self.v[1].swap_last_axes(), matrix, key, count
+        )
+        self._multiply(
+            tensor, view.swap_last_axes(), matrix, (0, key // step), size, right, mixed, vectors, 1
+        )
+
+    def _in_float32(self, tensor: Buffer, view: View, matrix: Dim, key: Dim, count: Dim) -> tuple[Any, ...]:
+        """The same arguments, but for a copy of the block where k and v are float16."""
+        if view.dtype != "float16":
+            return tensor, view, matrix, key
+        wide = scratch(shape := (1, KEYS_PER_BLOCK, view.shape[-1]))
+        self._widen(matrix_of(tensor, view, matrix), key, count, wide, view)
+        return wide, View.of(shape), 0, 0
+
+    @T.inline
+    def _widen(self, rows: Buffer, key: Dim, count: Dim, wide: Buffer, view: View) -> None:
+        for j in T.serial(count):
+            for d in T.serial(view.shape[-1], annotations=in_vectors(self.machine.lanes)):
+                wide[0, j, d] = rows[key + j, d].astype("float32")
 
     @T.inline
     def _multiply(
@@ -147,11 +168,11 @@ class PairedProducts(Products):
             own_keys = matrix_of(k, spec.k, matrix)
             for j in T.serial(count):
                 for d in T.serial(depth, annotations=in_vectors(lanes)):
-                    keys[matrix, first + j, d] = self.format.convert(own_keys[first + j, d])
+                    keys[matrix, first + j, d] = self.format.convert(own_keys[first + j, d].astype("float32"))
             rows = reshaped(v, (ANY, width), spec.v.offset(matrix, first, 0), (spec.v.stride(-2), 1))
             start = T.meta_var((matrix * ceil_div(length, 2) + part * _PAIRS_PER_TASK) * width)
             _pair_rows(
-                rows, count, width, lanes, reshaped(values, (_PAIRS_PER_TASK, width), start), BFloat16.rounded
+                rows, count, width, lanes, reshaped(values, (_PAIRS_PER_TASK, width), start), _rounded_value
             )
 
     def as_right(self, matrix: Buffer, rows: Dim, vectors: Dim, are_weights: bool = False) -> Buffer:
@@ -160,6 +181,10 @@ class PairedProducts(Products):
             matrix, rows, vectors * lanes, lanes, pairs, _rounded_weight if are_weights else BFloat16.rounded
         )
         return pairs
+
+
+def _rounded_value(value: Expr) -> Expr:
+    return BFloat16.rounded(value.astype("float32"))
 
 
 def _rounded_weight(weight: Expr) -> Expr:

@@ -23,7 +23,7 @@ from relaxkit.tir_kernels.cpu.rows import reduce_row
 from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, most, product, same
 from relaxkit.tir_kernels.parser import T, registers
-from relaxkit.tir_kernels.script import ANY, Buffer, once, reshaped, scratch, span
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, once, reshaped, scratch, span
 from relaxkit.tir_kernels.specs import Attention
 from relaxkit.tir_kernels.vector_math import exp_nonpositive
 from relaxkit.tir_kernels.view import View
@@ -61,6 +61,8 @@ def attend_by_rows(
         group, chunk, query = once(coordinates(task, grid))
         first = chunk * keys // chunks
         count = (chunk + 1) * keys // chunks - first
+        if spec.maskable:
+            _drop_hidden(score, group * heads, heads, query, first, count)
         K = reshaped(k, (ANY, depth), spec.k.offset(group * heads, first, 0), (spec.k.stride(-2), 1))
         V = reshaped(v, (ANY, width), spec.v.offset(group * heads, first, 0), (spec.v.stride(-2), 1))
         place = T.meta_var(((group * heads * queries + query) * chunks + chunk) * (width + _FLOATS_PER_LINE))
@@ -94,8 +96,29 @@ def _repeats(view: View) -> int:
 
 @T.inline
 def _prefetch_row(matrix: Buffer, row: Dim, length: int) -> None:
-    for line in T.unroll(ceil_div(length, _FLOATS_PER_LINE)):
-        prefetch(matrix[row, line * _FLOATS_PER_LINE])
+    per_line = T.meta_var(CACHE_LINE // matrix.ty.dtype.dtype.itemsize)
+    for line in T.unroll(ceil_div(length, per_line)):
+        prefetch(matrix[row, line * per_line])
+
+
+def _vector(matrix: Buffer, row: Dim, i: Dim, lanes: int) -> Expr:
+    return matrix[row, span(i * lanes, lanes)].astype(f"float32x{lanes}")
+
+
+@T.inline
+def _drop_hidden(score: Tail, matrix: Dim, heads: int, query: Dim, first: Dim, count: Expr) -> None:
+    """Lower `count` to the last key whose weight may be above zero, as in a batch's shorter sequences."""
+    seen = 0
+    for head in T.serial(heads):
+        starts = T.meta_var(score.starts(matrix + head, query, first))
+        end, searching = count, 1
+        while searching != 0 and end > seen:
+            if score.of([_ZERO], score.along_row(starts, end - 1)) == _LOWEST:
+                end -= 1
+            else:
+                searching = 0
+        seen = end
+    count -= count - seen
 
 
 @T.inline
@@ -122,7 +145,7 @@ def _score(
             dots[head] = splat(_ZERO, lanes)
         for i in T.serial(depth // lanes):
             for head in T.unroll(heads):
-                dots[head] += Q[span(starts[head] + i * lanes, lanes)] * K[key, span(i * lanes, lanes)]
+                dots[head] += Q[span(starts[head] + i * lanes, lanes)] * _vector(K, key, i, lanes)
         for head in T.unroll(heads):
             scores[head, key] = fold_lanes(dots[head], lanes, T.Add)
 
@@ -170,7 +193,7 @@ def _mix(
                 _prefetch_row(K, count + key, spec.k.shape[-1])
             for head in T.unroll(heads):
                 for i in T.unroll(at_once):
-                    sums[head, i] += weights[head, key] * V[key, span((sweep * at_once + i) * lanes, lanes)]
+                    sums[head, i] += weights[head, key] * _vector(V, key, sweep * at_once + i, lanes)
         for head in T.unroll(heads):
             for i in T.unroll(at_once):
                 own[head, span((sweep * at_once + i) * lanes, lanes)] = sums[head, i]

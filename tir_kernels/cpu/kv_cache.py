@@ -2,25 +2,40 @@
 
 import tvm
 
-from relaxkit.tir_kernels.cpu.loops import kernel, threaded
+from relaxkit.tir_kernels.cpu.loops import in_vectors, kernel, threaded
 from relaxkit.tir_kernels.dims import Dim, Shape, product, unravel
 from relaxkit.tir_kernels.parser import T
-from relaxkit.tir_kernels.script import reshaped
+from relaxkit.tir_kernels.script import once, reshaped
 from relaxkit.tir_kernels.view import View
 
+_LANES = 8
 
-def append(new: View, cache_shape: Shape, axis: int, past: Dim) -> tvm.IRModule:
-    """main(cache, new): write `new` at `past` along `axis`. The caller checks that it fits."""
+
+def append(
+    new: View, cache_shape: Shape, axis: int, past: Dim | None, dtype: str | None = None
+) -> tvm.IRModule:
+    """main(cache, new): write `new` at `past` along `axis`, as `dtype`. The caller checks that it fits.
+
+    Without `past`, a third tensor has one for each index of the first axis.
+    """
     *leading, width = new.shape
-    place = View.of(cache_shape, new.dtype).slice(axis, past, new.shape[axis])
+    stored = dtype or new.dtype
+    place = View.of(cache_shape, stored).slice(axis, 0 if past is None else past, new.shape[axis])
     assert place is not None
+    lanes = _LANES if new.is_dense_along(-1) and place.is_dense_along(-1) else 1
 
     @T.prim_func(s_tir=True)
-    def main(cache: T.Buffer(cache_shape, new.dtype), source: T.Buffer(new.base, new.dtype)) -> None:
+    def main(
+        cache: T.Buffer(cache_shape, stored),
+        source: T.Buffer(new.base, new.dtype),
+        lengths: T.Buffer(new.shape[:1], "int64"),
+    ) -> None:
         for row in T.parallel(product(leading), annotations=threaded(product(new.shape))):
-            slot = reshaped(cache, (width,), place.offset(*unravel(row, leading), 0), [place.stride(-1)])
-            values = reshaped(source, (width,), new.offset(*unravel(row, leading), 0), [new.stride(-1)])
-            for j in T.serial(width):
-                slot[j] = values[j]
+            at = T.meta_var(unravel(row, leading))
+            shift = once(lengths[at[0]] * product(cache_shape[axis + 1 :]) if past is None else 0)
+            slot = reshaped(cache, (width,), place.offset(*at, 0) + shift, [place.stride(-1)])
+            values = reshaped(source, (width,), new.offset(*at, 0), [new.stride(-1)])
+            for j in T.serial(width, annotations=in_vectors(lanes) if lanes > 1 else None):
+                slot[j] = values[j].astype(stored)
 
-    return kernel(main, outputs=0)
+    return kernel(main, outputs=0, without=[] if past is None else ["lengths"])

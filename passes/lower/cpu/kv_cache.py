@@ -9,11 +9,10 @@ from relaxkit.tir_kernels.cpu.kv_cache import append
 
 
 def lower_append(site: Site) -> Expr:
-    cache, new = site.call_node.args
+    cache, new, *lengths = site.call_node.args
     # Traced only now, when the merged projection's slices exist.
     source = views.trace(new, lambda view: view.stride(-1) is not None)
-    past = site.call_node.value.args[2].values[0]
-    call = site.call(
-        append, source.view, cache.shape, int(site.attrs["axis"]), past, args=[cache, source.base]
-    )
+    past = None if lengths else site.call_node.value.args[2].values[0]
+    spec = source.view, cache.shape, int(site.attrs["axis"]), past, cache.dtype
+    call = site.call(append, *spec, args=[cache, source.base, *lengths])
     return relax.call_tir_inplace(call.args[0], call.args[1], 0, cache.expr.ty)

@@ -1,0 +1,179 @@
+"""Many sequences at once: each step reads the weights once, for a token of every sequence."""
+
+import itertools
+import logging
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxkit.api.model import Model
+from relaxkit.base import tensors
+from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import numpy_dtype
+from relaxkit.generation import decoders
+from relaxkit.generation.decoders import Decoder, InPlaceDecoder, cache_parts
+from relaxkit.generation.loop import require_model, stream
+from relaxkit.generation.request import Continuation, Request, prompt_tokens
+from relaxkit.generation.sampling import whole_number
+
+_log = logging.getLogger("relaxkit")
+
+
+def generate_batch(
+    model: Model,
+    prompts: Iterable[Iterable[int]],
+    max_new_tokens: int = 64,
+    *,
+    batch_size: int = 16,
+    **options: Any,
+) -> list[list[int]]:
+    """Continue several sequences of token ids, and return the new tokens of each.
+
+    The options are those of `generate`, and hold for each sequence. Up to `batch_size` sequences run
+    together, and one that ends gives its place to the next. With a `seed`, a prompt gets the tokens that
+    `generate` gives it, and its repetitions get others.
+    """
+    require_model(model)
+    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+        raise RelaxkitError(f"prompts must be several sequences of token ids, got {prompts!r:.80}")
+    checked = [prompt_tokens(f"prompts[{i}]", prompt) for i, prompt in enumerate(prompts)]
+    request, size = Request(max_new_tokens, **options), whole_number("batch_size", batch_size, 1)
+    if not checked:
+        return []
+    decoder, sequences, repeats = decoders.open_decoder(model), [], defaultdict[Any, Any](itertools.count)
+    for i, prompt in enumerate(checked):
+        try:
+            sequences.append(Continuation(request, prompt, decoder, next(repeats[tuple(prompt)])))
+        except RelaxkitError as error:
+            raise RelaxkitError(f"prompts[{i}]: {error}") from None
+    waiting = deque(sequence for sequence in sequences if not sequence.is_done)
+    if (slots := min(size, len(waiting))) > 1 and (batch := open_batch(decoder, slots)):
+        _run_together(decoder, batch, waiting)
+    for sequence in waiting:
+        _run_alone(decoder, sequence)
+    return [sequence.new for sequence in sequences]
+
+
+def _run_alone(decoder: Decoder, sequence: Continuation, count: int | None = None) -> None:
+    """Up to `count` more tokens."""
+    known = [*sequence.prompt, *sequence.new]
+    if sequence.new:  # The last token goes by itself, or the end of the context would pass for an error.
+        decoder.step(decoder.rewind(known[:-1]))
+    sequence.pending = decoder.rewind(known)
+    deque(itertools.islice(stream(decoder, sequence), count), maxlen=0)
+
+
+def _run_together(decoder: Any, batch: "Batch", waiting: deque[Continuation]) -> None:
+    running: list[Continuation] = []
+    while waiting or running:
+        while waiting and len(running) < batch.slots:
+            _run_alone(decoder, sequence := waiting.popleft(), 1)
+            if not sequence.is_done:
+                batch.add(decoder)
+                running.append(sequence)
+        if not running:
+            return
+        try:
+            rows = batch.step([sequence.pending[0] for sequence in running])
+        except RelaxkitError:  # Most likely the longest has outgrown a table. Alone, it finds out.
+            _run_alone(decoder, running[int(np.argmax(batch.lengths))])
+        else:
+            for sequence, logits in zip(running, rows, strict=True):
+                sequence.advance(logits)
+        for slot in reversed(range(len(running))):
+            if running[slot].is_done:
+                batch.remove(slot)
+                running[slot] = running[-1]
+                running.pop()
+
+
+class Batch:
+    """Runs the model as `passes.rewrite.batching` has rewritten it. The sequences fill the first slots."""
+
+    def __init__(self, decoder: Decoder, slots: int) -> None:
+        self.slots, self.lengths = slots, list[int]()
+        self._program, self._side = (
+            decoders.rewritten_program(decoder.model, decoder.interface, name, rewrite)
+            for name, rewrite in (("generate_batch", _main), ("generate_side", _side))
+        )
+        self._names = [spec.name for spec in self._program.inputs]
+        self._token_type = numpy_dtype(self._program.inputs[0].dtype or "int64")
+        self._bytes = np.empty((slots, 0, self._program.notes["bytes_per_token"]), np.uint8)
+        self._cache: Any = None
+
+    def add(self, decoder: InPlaceDecoder) -> None:
+        """Take over what the decoder has read."""
+        self._make_room(length := len(decoder.tokens))
+        for part, own in zip(self._parts(length), decoder.parts(length), strict=True):
+            part[len(self.lengths)] = own[0]
+        self.lengths.append(length)
+
+    def remove(self, slot: int) -> None:
+        """The last sequence moves to its place."""
+        length = self.lengths.pop()
+        if slot < len(self.lengths):
+            self.lengths[slot] = length
+            for part in self._parts(length):
+                part[slot] = part[len(self.lengths)]
+
+    def step(self, tokens: Sequence[int]) -> np.ndarray:
+        """Add a token to each sequence, and return a row of logits for each."""
+        self._make_room(longest := max(self.lengths))
+        sides = {n: self._side.run({"sizes": np.array([n, 1])}) for n in set(self.lengths)}
+        ranks = (len(spec.shape or ()) for spec in self._program.inputs[4:])
+        stacked = map(_stacked, zip(*map(sides.__getitem__, self.lengths), strict=True), ranks)
+        ids = np.array(tokens, self._token_type)[:, None]
+        arguments = ids, np.array(self.lengths), np.array([longest]), self._cache, *stacked
+        (logits,) = self._program.run(dict(zip(self._names, arguments, strict=True)))
+        self.lengths = [length + 1 for length in self.lengths]
+        return logits.reshape(len(tokens), -1)
+
+    def _parts(self, length: int) -> list[np.ndarray]:
+        return cache_parts(self._program, self._bytes, length)
+
+    def _make_room(self, length: int) -> None:
+        """For one token more."""
+        slots, capacity, width = self._bytes.shape
+        if length >= capacity:
+            filled = self._parts(longest := max(self.lengths, default=0))
+            capacity = decoders.aligned_capacity(max(2 * longest, length + decoders.FIRST_ROOM))
+            self._bytes = tensors.aligned_bytes(slots * capacity * width).reshape(slots, capacity, width)
+            self._bytes.fill(0)  # A hidden value has the weight 0, which would not hide a NaN.
+            self._cache = tensors.borrow(self._bytes)
+            for part, old in zip(self._parts(longest), filled, strict=True):
+                part[...] = old
+
+
+def _stacked(values: Sequence[np.ndarray], rank: int) -> np.ndarray:
+    """Along the first axis, with zeros after the shorter ones."""
+    rows = [value if value.ndim < rank else value[0] for value in values]
+    stacked = np.zeros((len(rows), *max(row.shape for row in rows)), rows[0].dtype)
+    for i, row in enumerate(rows):
+        stacked[(slice(i, i + 1), *(slice(size) for size in row.shape))] = row
+    return stacked
+
+
+def _main(*arguments: Any) -> Any:
+    from relaxkit.passes.rewrite.batching import Batching
+
+    batching = Batching(*arguments)
+    return decoders.with_notes(batching.main(), list(batching.step.parts.values()))
+
+
+def _side(*arguments: Any) -> Any:
+    from relaxkit.passes.rewrite.batching import Batching
+
+    return Batching(*arguments).side()
+
+
+def open_batch(decoder: Decoder, slots: int) -> Batch | None:
+    """The first one for a model compiles two more programs."""
+    try:
+        if not isinstance(decoder, InPlaceDecoder):
+            raise RelaxkitError("the model has no KV cache that is kept in place")
+        return Batch(decoder, slots)
+    except RelaxkitError as error:
+        _log.warning("the sequences are run one at a time, which is slower: %s", error)
+        return None
