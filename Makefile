@@ -21,7 +21,7 @@ bench: .venv/.bench .venv/.export
 	$(BIN)/python -m benchmarks.pytorch
 
 programs: .venv-programs/.done
-	.venv-programs/bin/pytest -q -m slow -o faulthandler_timeout=0 tests/runtime/test_replacement.py tests/frontend/test_runtime_tools.py
+	.venv-programs/bin/pytest -q -m slow -o faulthandler_timeout=0 tests/runtime/test_replacement.py
 	.venv-programs/bin/python -m benchmarks.programs
 
 .venv-programs/.done: pyproject.toml

@@ -52,9 +52,14 @@ def gguf(repository: str, kind: str) -> Path:
     if not (path := _HOME / f"{Path(repository).name}-{kind}.gguf").exists():
         partial = path.with_suffix(".partial")
         if kind == "F32":
-            folder = snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-            converter = _source() / "convert_hf_to_gguf.py"
-            _run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", partial)
+            with tempfile.TemporaryDirectory() as folder:
+                files = ["*.json", "*.txt", "model.safetensors"]
+                shutil.copytree(snapshot_download(repository, allow_patterns=files), folder, dirs_exist_ok=True)
+                # The converter then reads the published keys, some of which Transformers renames.
+                config = Path(folder, "config.json")
+                config.write_text(json.dumps(json.loads(config.read_bytes()) | {"model_type": "unlisted"}))
+                converter = _source() / "convert_hf_to_gguf.py"
+                _run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", partial)
         else:
             _run(tool("llama-quantize"), gguf(repository, "F32"), partial, kind)
         partial.rename(path)

@@ -84,7 +84,7 @@ class Batching:
         own, first = self._key_axis(node), self._key_axis(node.args[0]) if node.args else None
         if node.op in views.RESHAPES and own is not None and first is not None:
             fits = same(product(node.shape[own:]), product(node.args[0].shape[first:]))
-        elif node.op in views.VIEWS or node.op in ("astype", "alias") or is_elementwise(node):
+        elif node.op in views.VIEWS or node.op in ("astype", "alias", "isnan") or is_elementwise(node):
             fits = own is not None and not (node.op == "strided_slice" and views.slices(node) is None)
         elif node.op == "matmul":
             fits = first != len(node.args[0].shape) - 1 or node.args[0] in self._weights
