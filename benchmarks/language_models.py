@@ -139,18 +139,16 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    rows: dict[str, list[dict[str, Any]]] = {part: [] for part in args.parts}
-    for name in args.models:
-        text = Tokenizer(Path(hf_hub_download(REPOSITORIES[name], "tokenizer.json"))).encode(TEXT)
-        for precision in args.precisions:
-            for measure in (each for each in (speed, quality) if each.__name__ in rows):
-                model = relaxkit.compile(model_path(name), precision=precision)
-                rows[measure.__name__].append(measure(name, precision, model, text, args.rounds))
-        for level in (4, 1) if "file" in rows and name == "smollm2" else ():
-            rows["file"].append(
-                quantized_file(genai_model(REPOSITORIES[name], "int4", level), text, args.rounds)
-            )
-    timing.report("language_models", [row for part in rows.values() for row in part])
+    for part in args.parts:
+        rows = []
+        for name in args.models:
+            text = Tokenizer(Path(hf_hub_download(REPOSITORIES[name], "tokenizer.json"))).encode(TEXT)
+            for precision in args.precisions if part != "file" else ():
+                model, measure = relaxkit.compile(model_path(name), precision=precision), speed if part == "speed" else quality
+                rows.append(measure(name, precision, model, text, args.rounds))
+            for level in (4, 1) if part == "file" and name == "smollm2" else ():
+                rows.append(quantized_file(genai_model(REPOSITORIES[name], "int4", level), text, args.rounds))
+        timing.report(f"language_models_{part}", rows)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, is_static, product
-from relaxkit.tir_kernels.parser import T, variable
+from relaxkit.tir_kernels.parser import T, registers, variable
 from relaxkit.tir_kernels.view import View
 
 Buffer = Any
@@ -105,6 +105,14 @@ def subroutine(name: str, func: tirx.PrimFunc) -> Callable[..., Expr]:
     name = f"{name}_{tvm_ffi.structural_hash(func) % 2**64:016x}"
     callee, _ = _subroutines.setdefault(name, (tvm.ir.GlobalVar(name), func))
     return lambda *args: tvm.ir.Call(callee, list(map(_argument, args)), ret_ty="int32")
+
+
+def concealed(number: Dim) -> Expr:
+    """Inside a subroutine: an int64 of which LLVM knows nothing."""
+    cell = registers([1], "int64")
+    T.buffer_store(cell, as_expr(number), [0])
+    T.evaluate(tirx.call_extern("void", "relaxkit_fence", T.address_of(cell[0])))
+    return cell[0]
 
 
 def _argument(value: Any) -> Expr:

@@ -123,11 +123,13 @@ def _with_names_as_hints(model: Any, imports: Mapping[str, Any]) -> tvm.IRModule
 
 
 def _completed(said: TensorSpec, results: Iterator[TensorSpec]) -> TensorSpec:
-    """What the file leaves unsaid about an output, the importer has worked out."""
+    """What the file leaves unsaid about an output, the importer has worked out; also a width with a name."""
     found = next(results)
     if said.kind == "sequence":
         next(results)
     shape = found.shape if said.shape is None and said.kind == "tensor" else said.shape
+    if said.kind == "tensor" and shape and found.shape and isinstance(found.shape[-1], int):
+        shape = (*shape[:-1], shape[-1] if isinstance(shape[-1], int) else found.shape[-1])
     return dataclasses.replace(said, dtype=said.dtype or found.dtype, shape=shape)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,8 @@ class Interface:
         else:
             lone = next(past.string for past in pasts if past["rest"] not in named)
             raise _not_a_decoder(f"it has no 'present' output for its input {lone!r}")
+        widths = {past.string: (outputs[i].shape or [None])[-1] for past, i in zip(pasts, presents, strict=True)}
+        inputs = [_with_width(spec, widths.get(spec.name)) for spec in inputs]
         size = (outputs[logits].shape or [None])[-1]
         return Interface(tuple(inputs), tuple(roles), logits, tuple(presents), _fixed(size))
 
@@ -113,6 +115,12 @@ class Interface:
 
 def _fixed(size: Any) -> int | None:
     return size if isinstance(size, int) else None
+
+
+def _with_width(past: TensorSpec, width: Any) -> TensorSpec:
+    """onnxruntime-genai leaves the width of a head open, which the present shows."""
+    is_open = len(past.shape or ()) == 4 and not any(map(_fixed, (past.shape or ())[2:]))
+    return replace(past, shape=(*(past.shape or ())[:3], width)) if is_open and _fixed(width) else past
 
 
 def _is_hidden(output: TensorSpec) -> bool:

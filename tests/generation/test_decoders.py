@@ -12,6 +12,7 @@ from relaxkit.generation import generate
 from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
 from tests.generation import decoders
 from tests.generation.decoders import Reference
+from tests.support import close
 
 PROMPT = [3, 41, 7, 7, 20]
 
@@ -120,3 +121,13 @@ def test_only_the_program_that_is_used_is_compiled(monkeypatch, tmp_path):
         assert each.run(inputs)[interface.logits][0, -1].argmax() == wanted[0]
     assert len(programs) == 2
     assert list(generate(each, PROMPT, 5)) == wanted
+
+
+def test_pasts_whose_width_has_only_a_name():
+    proto = decoders.microsoft()
+    wanted = decoders.Reference(proto).logits(PROMPT)[-1]
+    for info in (*proto.graph.input[2:], *proto.graph.output[1:]):
+        info.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    in_place = open_decoder(relaxkit.compile(proto))
+    assert in_place.interface.empty_pasts()["past_key_values.1.value"].shape == (1, 2, 0, decoders.WIDTH)
+    close(in_place.step(PROMPT), wanted, 1e-4)

@@ -18,7 +18,7 @@ from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, ceil_div, is_static,
 from relaxkit.tir_kernels.formats.blockwise import Blockwise
 from relaxkit.tir_kernels.formats.format import Tile
 from relaxkit.tir_kernels.parser import T, registers
-from relaxkit.tir_kernels.script import ANY, Buffer, Expr, define, once, span, subroutine
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, concealed, define, span, subroutine
 
 # A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
 _MEMORY_BOUND_ROWS, _BYTES_AHEAD = 2, 2048
@@ -151,7 +151,8 @@ def _multiply_blocks(
     fmt, height, vectors = T.meta_var((at.format, at.height, at.vectors))
     left_header, right_header = T.meta_var(fmt.headers)
     sums = registers((height, vectors), f"{fmt.sum}x{fmt.lanes}")
-    steps = once(T.truncdiv(depth, fmt.pieces * fmt.group))
+    # LLVM would unroll so short a loop, reorder its sums, and run out of registers.
+    steps = concealed(T.truncdiv(depth, fmt.pieces * fmt.group))
     if accumulate == 0:
         for i, j in T.grid(rows, vectors):
             C[i, at.vector(j)] = splat(tirx.const(0, fmt.result), fmt.lanes)
