@@ -134,9 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=REPOSITORIES, default=list(REPOSITORIES))
     parser.add_argument("--precisions", nargs="+", choices=KINDS, default=list(KINDS))
-    parser.add_argument(
-        "--parts", nargs="+", choices=parts, default=parts
-    )
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     for part in args.parts:
@@ -144,7 +142,10 @@ def main() -> None:
         for name in args.models:
             text = Tokenizer(Path(hf_hub_download(REPOSITORIES[name], "tokenizer.json"))).encode(TEXT)
             for precision in args.precisions if part != "file" else ():
-                model, measure = relaxkit.compile(model_path(name), precision=precision), speed if part == "speed" else quality
+                model, measure = (
+                    relaxkit.compile(model_path(name), precision=precision),
+                    speed if part == "speed" else quality,
+                )
                 rows.append(measure(name, precision, model, text, args.rounds))
             for level in (4, 1) if part == "file" and name == "smollm2" else ():
                 rows.append(quantized_file(genai_model(REPOSITORIES[name], "int4", level), text, args.rounds))

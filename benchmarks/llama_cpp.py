@@ -54,7 +54,9 @@ def gguf(repository: str, kind: str) -> Path:
         if kind == "F32":
             with tempfile.TemporaryDirectory() as folder:
                 files = ["*.json", "*.txt", "model.safetensors"]
-                shutil.copytree(snapshot_download(repository, allow_patterns=files), folder, dirs_exist_ok=True)
+                shutil.copytree(
+                    snapshot_download(repository, allow_patterns=files), folder, dirs_exist_ok=True
+                )
                 # The converter then reads the published keys, some of which Transformers renames.
                 config = Path(folder, "config.json")
                 config.write_text(json.dumps(json.loads(config.read_bytes()) | {"model_type": "unlisted"}))

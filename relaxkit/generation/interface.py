@@ -62,7 +62,9 @@ class Interface:
         else:
             lone = next(past.string for past in pasts if past["rest"] not in named)
             raise _not_a_decoder(f"it has no 'present' output for its input {lone!r}")
-        widths = {past.string: (outputs[i].shape or [None])[-1] for past, i in zip(pasts, presents, strict=True)}
+        widths = {
+            past.string: (outputs[i].shape or [None])[-1] for past, i in zip(pasts, presents, strict=True)
+        }
         inputs = [_with_width(spec, widths.get(spec.name)) for spec in inputs]
         size = (outputs[logits].shape or [None])[-1]
         return Interface(tuple(inputs), tuple(roles), logits, tuple(presents), _fixed(size))

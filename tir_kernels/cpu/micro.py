@@ -224,14 +224,21 @@ class _Places:
         return splat(self.A[start, segment, as_expr(k)], self.format.lanes)
 
     def right(self, row: Dim, j: Dim) -> Expr:
-        if (tile := self.form.tile).panels > 1:
-            row, j = least(j // tile.vectors * self.panel_step, self.last_panel) + row, j % tile.vectors
-        return self.B[row, self.vector(j)]
+        return self.B[self._row(row, j), self.vector(j % self.form.tile.vectors)]
+
+    def _row(self, row: Dim, j: Dim) -> Dim:
+        tile = self.form.tile
+        return least(j // tile.vectors * self.panel_step, self.last_panel) + row if tile.panels > 1 else row
 
     @T.inline
     def fetch_ahead(self, rows: Expr, row: Expr) -> None:
         tile = T.meta_var(self.form.tile)
-        if self.form.prefetches:
+        if tile.panels > 1 and tile.format.is_busy:
+            for j in T.unroll(self.vectors):
+                if j * tile.format.lanes * tile.word_bytes % CACHE_LINE == 0:
+                    ahead = T.meta_var(j % tile.vectors * tile.format.lanes + _BYTES_AHEAD // tile.word_bytes)
+                    prefetch(self.B[self._row(row, j), ahead])
+        elif self.form.prefetches:
             if rows <= _MEMORY_BOUND_ROWS:
                 for line in T.unroll(ceil_div(tile.width * tile.word_bytes, CACHE_LINE)):
                     prefetch(self.B[row, (_BYTES_AHEAD + line * CACHE_LINE) // tile.word_bytes])

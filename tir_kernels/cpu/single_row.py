@@ -1,7 +1,7 @@
 """The product for one row, as in decoding.
 
 Such a product waits for memory, and a CPU fetches several long streams faster than one. So each task takes
-panels that lie far apart, and the next task goes on where each of them ends. Prefetching only hinders that.
+panels that lie far apart, and the next task goes on where each of them ends.
 """
 
 import dataclasses

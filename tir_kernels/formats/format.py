@@ -59,6 +59,11 @@ class Format:
         """What `decode` and `dot` need besides their operands."""
         return 0 if self.is_native else 4
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a word takes so many instructions that a CPU does not read far enough ahead by itself."""
+        return self.parts > 1
+
     def tile(self, columns: Dim, products: int = 1) -> "Tile":
         """The tile for `products` weight matrices of `columns` each, which share every panel.
 

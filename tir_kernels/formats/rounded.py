@@ -71,6 +71,10 @@ class Rounded(Blockwise):
         return self.adds_pairs and (self.bits <= 4 or (self.bits == 8 and self.chooses_scales))
 
     @property
+    def is_busy(self) -> bool:
+        return self.bits < 8 or self.adds_pairs
+
+    @property
     def weight_offset(self) -> int:
         return 0 if self.bits == 8 and not self._bytes.mixed_signs else 1 << self.bits - 1
 
