@@ -82,25 +82,26 @@ def perplexity(model: relaxkit.Model, tokens: list[int]) -> float:
     return math.exp(np.mean(losses))
 
 
-def speed(name: str, precision: str, model: relaxkit.Model, text: list[int], rounds: int) -> dict[str, Any]:
-    theirs, opener = (
-        (llama_cpp.gguf(REPOSITORIES[name], KINDS[precision]), model.threads),
-        lambda: open_decoder(model),
-    )
+def speed(name: str, models: dict[str, relaxkit.Model], text: list[int], rounds: int) -> list[dict[str, Any]]:
     jobs = {
         "Decode": (decoding, llama_cpp.decoding, PROMPT_TOKENS, NEW_TOKENS),
         "Prefill": (prefill, llama_cpp.prefill, PREFILL_TOKENS),
         f"{SEQUENCES} sequences": (batched, llama_cpp.batched, PROMPT_TOKENS, NEW_TOKENS, SEQUENCES),
     }
-    row: dict[str, Any] = {"Tokens/s": f"{name} {precision}"}
+    rows: dict[str, dict[str, Any]] = {precision: {"Tokens/s": f"{name} {precision}"} for precision in models}
     for job, (own, other, *sizes) in jobs.items():
-        rates = {job: functools.partial(own, opener, text), "peer": functools.partial(other, *theirs, *sizes)}
-        found = medians(rates, rounds)
-        row |= {job: found[job], f"{job} × llama.cpp": found[job] / found["peer"]}
-    return row
+        rates = {}
+        for precision, model in models.items():
+            theirs = llama_cpp.gguf(REPOSITORIES[name], KINDS[precision]), model.threads
+            rates[precision] = functools.partial(own, functools.partial(open_decoder, model), text)
+            rates[KINDS[precision]] = functools.partial(other, *theirs, *sizes)
+        found = medians(rates, rounds * (3 if job == "Decode" else 1))
+        for precision, row in rows.items():
+            row |= {job: found[precision], f"{job} × llama.cpp": found[precision] / found[KINDS[precision]]}
+    return list(rows.values())
 
 
-def quality(name: str, precision: str, model: relaxkit.Model, text: list[int], _: int) -> dict[str, Any]:
+def quality(name: str, precision: str, model: relaxkit.Model, text: list[int]) -> dict[str, Any]:
     theirs = llama_cpp.gguf(REPOSITORIES[name], KINDS[precision])
     weights = open_decoder(model)._program.weights.values()
     return {
@@ -141,12 +142,12 @@ def main() -> None:
         rows = []
         for name in args.models:
             text = Tokenizer(Path(hf_hub_download(REPOSITORIES[name], "tokenizer.json"))).encode(TEXT)
-            for precision in args.precisions if part != "file" else ():
-                model, measure = (
-                    relaxkit.compile(model_path(name), precision=precision),
-                    speed if part == "speed" else quality,
-                )
-                rows.append(measure(name, precision, model, text, args.rounds))
+            precisions = args.precisions if part != "file" else ()
+            models = {each: relaxkit.compile(model_path(name), precision=each) for each in precisions}
+            if part == "speed":
+                rows += speed(name, models, text, args.rounds)
+            else:
+                rows += [quality(name, precision, model, text) for precision, model in models.items()]
             for level in (4, 1) if part == "file" and name == "smollm2" else ():
                 rows.append(quantized_file(genai_model(REPOSITORIES[name], "int4", level), text, args.rounds))
         timing.report(f"language_models_{part}", rows)

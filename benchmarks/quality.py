@@ -1,5 +1,6 @@
-"""What bfloat16 and int8 cost in accuracy, against relaxkit's own float32."""
+"""What the lower precisions cost in accuracy, against relaxkit's own float32."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -12,8 +13,8 @@ from benchmarks.timing import report
 from relaxkit.generation.text import Tokenizer
 
 _TEXT = re.sub(r"\s+", " ", (Path(__file__).parents[1] / "LICENSE").read_text())
-_PRECISIONS = ("bfloat16", "int8")
-_IMAGES = 64
+_PRECISIONS = ("int16", "bfloat16", "int8", "int4")
+_IMAGES = 200
 # The mean and deviation of each colour, as each classifier was trained.
 _SCALINGS = {"vit": ([0.5], [0.5]), "resnet50": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])}
 
@@ -32,15 +33,15 @@ def _embeddings(model: relaxkit.Model, sentences: list[np.ndarray]) -> np.ndarra
 
 
 def _images() -> np.ndarray:
-    """Crops of the one photograph that comes with matplotlib, from 0 to 1."""
-    from matplotlib import cbook, image
+    """Crops of photographs that come with scikit-image, from 0 to 1."""
+    from skimage import data
 
-    with cbook.get_sample_data("grace_hopper.jpg") as file:
-        photo = image.imread(file, "jpg").transpose(2, 0, 1).astype(np.float32) / 255
+    photos = data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]
     rng, crops = np.random.default_rng(0), []
-    for side in rng.integers(224, min(photo.shape[1:]), _IMAGES):
-        rows, columns = (rng.integers(size - side) + np.arange(224) * side // 224 for size in photo.shape[1:])
-        crops.append(photo[:, rows][:, :, columns])
+    for photo in itertools.islice(itertools.cycle(photos), _IMAGES):
+        side = rng.integers(224, min(photo.shape[:2]))
+        rows, columns = (rng.integers(size - side) + np.arange(224) * side // 224 for size in photo.shape[:2])
+        crops.append(photo[rows][:, columns].transpose(2, 0, 1).astype(np.float32) / 255)
     return np.array(crops)
 
 

@@ -184,7 +184,8 @@ def line_of(buffer: Buffer, *indices: Dim) -> Buffer:
 
 def matrix_of(tensor: Buffer, view: View, index: Dim) -> Buffer:
     """The last two axes of a view of `tensor`, at a flat index over the others."""
-    return reshaped(tensor, view.shape[-2:], view.offset(index, 0, 0), [view.stride(-2), view.stride(-1)])
+    shape = [size if is_static(size) else ANY for size in view.shape[-2:]]
+    return reshaped(tensor, shape, view.offset(index, 0, 0), [view.stride(-2), view.stride(-1)])
 
 
 def without_scope_pragmas(func: tirx.PrimFunc) -> tirx.PrimFunc:

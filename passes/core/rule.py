@@ -215,3 +215,26 @@ def fusion_of(graph: Graph, node: Node) -> str | None:
     """The kind of sub-function that a binding calls, if it calls one."""
     kind = graph.builder.get()[node.value.op].attrs.get(FUSION) if node.op == "function" else None
     return kind and str(kind)
+
+
+def instantiate(builder: relax.BlockBuilder, func: relax.Function, args: Any) -> tuple[list[Any], Expr]:
+    """A function's bindings and result, with the caller's arguments and dimensions filled in."""
+    mapping: dict[Expr, Expr] = {}
+    for param, arg in zip(func.params, args, strict=True):
+        mapping[param] = arg
+        for own, given in zip(_dims(param.ty), _dims(arg.ty), strict=False):
+            if isinstance(own, tvm.ir.Var):
+                mapping.setdefault(own, given)
+    bindings = []
+    for block in func.body.blocks:
+        for binding in block.bindings:
+            var = mapping[binding.var] = relax.DataflowVar(
+                binding.var.name, substitute(binding.var.ty, mapping)
+            )
+            bindings.append(relax.VarBinding(var, builder.normalize(substitute(binding.value, mapping))))
+    return bindings, substitute(func.body.body, mapping)
+
+
+def _dims(ty: Any) -> list[Expr]:
+    holder = ty.shape if isinstance(ty, relax.TensorType) else ty
+    return list(getattr(holder, "values", None) or [])

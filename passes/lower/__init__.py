@@ -10,7 +10,7 @@ from tvm.target import Target
 from relaxkit import _moved
 from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
 from relaxkit.passes.core.record import Decision, record
-from relaxkit.passes.core.rule import FUSION, graph_pass
+from relaxkit.passes.core.rule import FUSION, graph_pass, instantiate
 from relaxkit.passes.lower.common.matches import READERS
 from relaxkit.passes.lower.registry import LOWERINGS
 from relaxkit.passes.lower.site import Built, Site
@@ -42,7 +42,7 @@ class _Lowerer:
             if (node.op, self.target.kind.name) in LOWERINGS:
                 self._use_kernel(graph, node, node.op, [relax.VarBinding(node.expr, node.value)], "", {})
             return
-        bindings, result = _instantiate(graph.builder, func, node.value.args)
+        bindings, result = instantiate(graph.builder, func, node.value.args)
         name = node.value.op.name_hint
         if self._use_kernel(graph, node, str(func.attrs[FUSION]), bindings, name, dict(func.attrs.items())):
             return
@@ -78,29 +78,6 @@ class _Lowerer:
 
 def _is_empty(node: Node) -> bool:
     return any(isinstance(dim, int) and dim == 0 for dim in node.known_shape or ())
-
-
-def _instantiate(builder: relax.BlockBuilder, func: relax.Function, args: Any) -> tuple[list[Any], Expr]:
-    """A function's bindings and result, with the caller's arguments and dimensions filled in."""
-    mapping: dict[Expr, Expr] = {}
-    for param, arg in zip(func.params, args, strict=True):
-        mapping[param] = arg
-        for own, given in zip(_dims(param.ty), _dims(arg.ty), strict=False):
-            if isinstance(own, tvm.ir.Var):
-                mapping.setdefault(own, given)
-    bindings = []
-    for block in func.body.blocks:
-        for binding in block.bindings:
-            var = mapping[binding.var] = relax.DataflowVar(
-                binding.var.name, substitute(binding.var.ty, mapping)
-            )
-            bindings.append(relax.VarBinding(var, builder.normalize(substitute(binding.value, mapping))))
-    return bindings, substitute(func.body.body, mapping)
-
-
-def _dims(ty: Any) -> list[Expr]:
-    holder = ty.shape if isinstance(ty, relax.TensorType) else ty
-    return list(getattr(holder, "values", None) or [])
 
 
 def _without_unused_fusions(mod: tvm.IRModule) -> tvm.IRModule:

@@ -104,7 +104,7 @@ class Site:
 
         `out` is the result's Relax type, or a list of them; by default the sub-function's.
         """
-        key, name = (factory, _frozen(spec)), getattr(factory, "__name__", "kernel")
+        key, name = (factory, frozen(spec)), getattr(factory, "__name__", "kernel")
         if key not in self.built:
             self.built[key] = self._add(factory(*spec), name)
         kernel, variables = self.built[key]
@@ -137,11 +137,11 @@ def tensor_type(shape: Sequence[Any], dtype: str = "float32") -> relax.TensorTyp
     return relax.TensorType([as_expr(dim) for dim in shape], dtype)
 
 
-def _frozen(value: Any) -> Any:
+def frozen(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return type(value), *(_frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return type(value), *(frozen(getattr(value, field.name)) for field in dataclasses.fields(value))
     if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     if isinstance(value, Target):
         return str(value)
     if isinstance(value, float):

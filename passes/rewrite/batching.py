@@ -12,7 +12,6 @@ In `main`, `past` is the greatest length. Keys beyond a sequence's own are hidde
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import tvm
 from tvm import relax, tirx
@@ -21,8 +20,9 @@ from relaxkit.passes.core import views
 from relaxkit.passes.core.epilogue import is_elementwise
 from relaxkit.passes.core.graph import Expr, Graph, Node, require, substitute
 from relaxkit.passes.patterns.attention import after_softmax
+from relaxkit.passes.patterns.tokens import sizes_in
 from relaxkit.passes.rewrite.kv_cache import Step, appended, with_main
-from relaxkit.tir_kernels.dims import as_expr, find_all, product, same
+from relaxkit.tir_kernels.dims import as_expr, product, same
 
 
 class Batching:
@@ -47,7 +47,7 @@ class Batching:
         # With the sizes that are read from tensors of either kind.
         self._token_sizes, self._length_sizes = set[Expr](), {step.past}
         for node in self.graph:
-            sizes = _sizes_in(node.value, node.expr.ty)
+            sizes = sizes_in(node.value, node.expr.ty)
             if self.reads_tokens.intersection(node.args) or sizes & self._token_sizes:
                 nodes, known = self.reads_tokens, self._token_sizes
             elif self.by_length.intersection(node.args) or sizes & self._length_sizes:
@@ -70,7 +70,7 @@ class Batching:
 
     def _key_axis(self, node: Node) -> int | None:
         """The axis with one place for each key, if there is one."""
-        axes = [i for i, dim in enumerate(node.known_shape or ()) if _sizes_in(dim) & self._length_sizes]
+        axes = [i for i, dim in enumerate(node.known_shape or ()) if sizes_in(dim) & self._length_sizes]
         is_plain = not axes or (len(axes) == 1 and same(node.shape[axes[0]], self.total))
         require(
             is_plain, f"the shape of {node.name!r} depends on the length, and not by one place for each key"
@@ -79,7 +79,7 @@ class Batching:
 
     def _check(self, node: Node) -> None:
         """Refuse an operator that would let the keys beyond a sequence's length reach its result."""
-        if not _sizes_in(node.value, node.expr.ty, *(arg.expr.ty for arg in node.args)) & self._length_sizes:
+        if not sizes_in(node.value, node.expr.ty, *(arg.expr.ty for arg in node.args)) & self._length_sizes:
             return
         own, first = self._key_axis(node), self._key_axis(node.args[0]) if node.args else None
         if node.op in views.RESHAPES and own is not None and first is not None:
@@ -135,7 +135,7 @@ class Batching:
         """The parameter that takes its place: every sequence's value, joined along the first axis."""
         self._key_axis(value)
         has_batch = bool(value.shape) and same(value.shape[0], self.batch)
-        elsewhere = self.batch in _sizes_in(*value.shape[has_batch:])
+        elsewhere = self.batch in sizes_in(*value.shape[has_batch:])
         require(not elsewhere, f"the sequences are not the first axis of {value.name!r}")
         shape = list(value.shape[1:] if has_batch or value.shape[:1] == (1,) else value.shape)
         param = relax.Var(
@@ -173,7 +173,3 @@ class Batching:
         mod.update_func(mod.get_global_var("main"), main)
         mod = relax.transform.ConvertToDataflow(1)(relax.transform.ToNonDataflow()(mod))
         return with_main(relax.BlockBuilder(mod), mod["main"])
-
-
-def _sizes_in(*things: Any) -> set[Expr]:
-    return set(filter(tvm.ir.is_prim_expr, find_all(list(things), tirx.Var)))

@@ -145,13 +145,14 @@ def compile(
     entry: str | None = None,
     params: Mapping[str, Any] | Sequence[Any] | None = None,
     seed: int | None = None,
+    skip_padding: bool = False,
 ) -> Model:
     """Compile a model once for every value of its symbolic dimensions.
 
     Args:
         source: An ONNX model as a path, bytes or ModelProto, an IRModule, or a `torch.export` program.
         target: None for this CPU, "cuda", or a TVM target.
-        precision, disable, extra_passes: As for `get_pipeline`.
+        precision, disable, extra_passes, skip_padding: As for `get_pipeline`.
         threads: How many one call uses; by default one for each core that the process may use.
         cache: Whether to read and write the compile cache.
         entry: The function of an IRModule to run; by default "main", or the only public one.
@@ -159,7 +160,7 @@ def compile(
         seed: For random operators. With one, the calls draw the same numbers as any other model's with it.
     """
     threads, seed = check_threads(threads), check_seed(seed)
-    options = Options.checked(target, precision, disable, extra_passes)
+    options = Options.checked(target, precision, disable, extra_passes, skip_padding)
     compiled = programs.obtain(
         Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
     )

@@ -1,10 +1,12 @@
-"""Weight transforms to blocks of small integers, as `tir_kernels.formats.rounded` reads them.
+"""Weight transforms to blocks of small integers, for the formats in `tir_kernels.formats`.
 
-A block is a header of words, then its pieces. Word i of a piece holds the values i, i + n, i + 2n and i + 3n
-of its 4n, one in each byte; narrower values share bytes with those of the next words.
+A block is a header of words, then its pieces. Up to 8 bits, word i of a piece holds the values i, i + n,
+i + 2n and i + 3n of its 4n, one in each byte; narrower values share bytes with those of the next words.
 """
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import ml_dtypes
@@ -14,10 +16,14 @@ from relaxkit.base.weight_transforms import in_blocks, strided
 
 # Sixteen values of this length on each side, with their rounding, have a dot product of under 2¹⁵.
 LONGEST_HALF = 179
+# The same for up to 1,024 values in 16 bits and a product of under 2³¹: √2³¹ less √1024 / 2, and a margin.
+LONGEST_BLOCK = 46300
+# A word of int16 holds values that lie this far apart.
+PAIR_DISTANCE = 16
 # Where the largest value of a piece may land, counted from the last code.
 _OVERSHOOTS = (-0.9, -0.45, 0.0, 0.45, 0.9)
 _BALANCING_ROUNDS = 3
-_CACHED_VALUES, _WIDEST_CHUNK = 1 << 16, 1024
+_CACHED_VALUES = 1 << 16
 
 
 def row_factors(*matrices: np.ndarray) -> np.ndarray:
@@ -49,14 +55,11 @@ def rounded_blocks(
     blocks = in_blocks(matrix / factors[0][:, None] if factors else matrix, block)
     blocks = blocks.reshape(-1, pieces, block // pieces, columns)
     packed = np.empty((len(blocks), 1 + block * bits // 32, columns), np.uint32)
-    step = max(_CACHED_VALUES // (block * min(columns, _WIDEST_CHUNK)), 1)
-    for first in range(0, len(blocks), step):
-        for start in range(0, columns, _WIDEST_CHUNK):
-            place = slice(first, first + step), ..., slice(start, start + _WIDEST_CHUNK)
-            scales, codes = _rounded(np.ascontiguousarray(blocks[place]), bits, short)
-            header = scales[:, 0] if pieces == 1 else scales[:, 0] >> 16 | scales[:, 1]
-            words = _words(codes.view(np.uint8) + np.uint8(offset), bits)
-            packed[place] = np.concatenate([header, words.reshape(len(words), -1, words.shape[-1])], axis=1)
+    for place in _chunks(len(blocks), block, columns):
+        scales, codes = _rounded(np.ascontiguousarray(blocks[place]), bits, short)
+        header = scales[:, 0] if pieces == 1 else scales[:, 0] >> 16 | scales[:, 1]
+        words = _words(codes.view(np.uint8) + np.uint8(offset), bits)
+        packed[place] = np.concatenate([header, words.reshape(len(words), -1, words.shape[-1])], axis=1)
     return packed.view(np.int32).reshape(*matrix.shape[:-2], -1, columns)
 
 
@@ -98,6 +101,34 @@ def _closest_scales(pieces: np.ndarray, middle: int) -> np.ndarray:
         scale = overlap / total(importance, np.square(codes, out=codes))
         scales, best = np.where(scale * overlap > best, scale, scales), np.fmax(scale * overlap, best)
     return scales[:, :, None] * largest
+
+
+def int16_blocks(matrix: np.ndarray, block: int) -> np.ndarray:
+    """(..., K, N) to words: for each block a row of scales, then pairs of values."""
+    columns = matrix.shape[-1]
+    blocks = in_blocks(matrix, block).reshape(-1, block, columns)
+    packed = np.empty((len(blocks), 1 + block // 2, columns), np.uint32)
+    for place in _chunks(len(blocks), block, columns):
+        values = np.ascontiguousarray(blocks[place])
+        largest = np.abs(values).max(axis=1, keepdims=True)
+        with np.errstate(all="ignore"):
+            unit = values / largest
+            if not np.isfinite(largest).all() or not largest.all():  # Infinities keep their signs.
+                unit = np.where(np.isinf(values), np.sign(values), np.nan_to_num(unit))
+            top = np.fmin(LONGEST_BLOCK / np.sqrt(np.einsum("bkn,bkn->bn", unit, unit))[:, None], 32767)
+        codes = np.rint(unit * top).astype(np.int16).view(np.uint16).astype(np.uint32)
+        pairs = codes.reshape(len(codes), -1, 2, PAIR_DISTANCE, codes.shape[-1])
+        words = (pairs[:, :, 0] | pairs[:, :, 1] << 16).reshape(len(codes), block // 2, -1)
+        packed[place] = np.concatenate([(largest / top).view(np.uint32), words], axis=1)
+    return packed.view(np.int32).reshape(*matrix.shape[:-2], -1, columns)
+
+
+def _chunks(blocks: int, block: int, columns: int) -> Iterator[Any]:
+    """Parts of (blocks, ..., N) that stay in the cache."""
+    width = _CACHED_VALUES // block
+    step = max(width // columns, 1)
+    for first, start in itertools.product(range(0, blocks, step), range(0, columns, width)):
+        yield slice(first, first + step), ..., slice(start, start + width)
 
 
 def stored_blocks(

@@ -45,6 +45,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=text)
     parser.add_argument("--target", type=_target, help="cuda, or a TVM target as JSON (default: this CPU)")
     parser.add_argument("--precision", default="float32", help="of the matrix products (default: float32)")
+    text = "do not compute the outputs at masked positions: they are zero"
+    parser.add_argument("--skip-padding", action="store_true", help=text)
     parser.add_argument("--threads", type=positive, help="default: one for each available core")
     parser.add_argument("--disable", action="append", default=[], metavar="FUSION", help="leave a fusion out")
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
@@ -56,12 +58,14 @@ def open_model(args: argparse.Namespace, seed: int | None = None) -> "Model":
         from relaxkit.api.model import compile_or_load
         from relaxkit.storage.archive import is_archive
 
-        if is_archive(args.model) and (args.target or args.disable or args.precision != "float32"):
+        if is_archive(args.model) and (
+            args.target or args.disable or args.skip_padding or args.precision != "float32"
+        ):
             raise RelaxkitError(
-                f"{args.model} is already compiled: --target, --precision and --disable do not apply"
+                f"{args.model} is already compiled: options such as --target and --precision do not apply"
             )
         options = {"target": args.target, "precision": args.precision, "disable": args.disable}
-        options["seed"] = seed
+        options |= {"seed": seed, "skip_padding": args.skip_padding}
         return compile_or_load(args.model, args.threads, not args.no_cache, **options)
 
 

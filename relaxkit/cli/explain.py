@@ -31,7 +31,7 @@ def _verify(args: argparse.Namespace) -> int:
     if args.html:
         raise RelaxkitError("give --html or --verify, not both")
     with _common.progress("verifying"):
-        options = {"disable": args.disable, "tolerance": args.tolerance}
+        options = {"disable": args.disable, "tolerance": args.tolerance, "skip_padding": args.skip_padding}
         verdict = verify(args.model, input_maker(args), args.target, args.precision, **options)
     print(verdict)
     return 0 if verdict else 1
@@ -49,7 +49,14 @@ def run(args: argparse.Namespace) -> int:
 
     instruments = [ShowChanges(args.dump)] if args.diff or args.dump else []
     with tvm.transform.PassContext(instruments=instruments):
-        report = explain(args.model, args.target, args.precision, dims=args.dim, disable=args.disable)
+        report = explain(
+            args.model,
+            args.target,
+            args.precision,
+            dims=args.dim,
+            disable=args.disable,
+            skip_padding=args.skip_padding,
+        )
     print(report.text(every_node=args.all))
     if args.html:
         report.save_html(args.html, Path(args.model).name, fold=not args.all)

@@ -37,7 +37,14 @@ def run(args: argparse.Namespace) -> None:
         from relaxkit.debug import profile
 
         options = args.target, args.precision, args.threads
-        report = profile(args.model, inputs, *options, disable=args.disable, seconds=args.seconds)
+        report = profile(
+            args.model,
+            inputs,
+            *options,
+            disable=args.disable,
+            seconds=args.seconds,
+            skip_padding=args.skip_padding,
+        )
     print(report.table(by_site=args.sites))
     if args.trace:
         report.save_trace(args.trace)

@@ -178,9 +178,7 @@ def build(source: Source, options: Options, variant: Variant | None, use_cache: 
 
 def _build(source: Source, options: Options, variant: Variant, use_cache: bool, store: Store) -> Build:
     target = resolve_target(options.target)
-    pipeline = get_pipeline(
-        target, precision=options.precision, disable=options.disable, extra_passes=options.extra_passes
-    )
+    pipeline = get_pipeline(target, **options.for_pipeline)
     ledger, host, jit, link_error = recipes.Ledger(source.tensors), target.host or target, None, None
     # Otherwise the module may hold anything, and a later pass may change what the lowerings made.
     all_ours = source.kind == "onnx" and options.cacheable()

@@ -18,10 +18,16 @@ class Options:
     precision: str
     disable: tuple[str, ...]
     extra_passes: tuple[Any, ...] = ()
+    skip_padding: bool = False
 
     @classmethod
     def checked(
-        cls, target: Any, precision: str, disable: Iterable[str], extra_passes: Iterable[Any]
+        cls,
+        target: Any,
+        precision: str,
+        disable: Iterable[str],
+        extra_passes: Iterable[Any],
+        skip_padding: bool = False,
     ) -> "Options":
         names = [disable] if isinstance(disable, str) else disable
         extra_passes = (
@@ -30,7 +36,9 @@ class Options:
         try:
             if hasattr(target, "export"):
                 target = json.loads(str(target))
-            options = cls(target, precision, tuple(sorted(set(names))), tuple(extra_passes))
+            options = cls(
+                target, precision, tuple(sorted(set(names))), tuple(extra_passes), bool(skip_padding)
+            )
             json.dumps(options.to_json())
         except TypeError as error:
             raise RelaxkitError(
@@ -41,10 +49,21 @@ class Options:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Options":
-        return cls(fields["target"], fields["precision"], tuple(fields["disable"]))
+        return cls(
+            fields["target"],
+            fields["precision"],
+            tuple(fields["disable"]),
+            (),
+            fields.get("skip_padding", False),
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return {"target": self.target, "precision": self.precision, "disable": self.disable}
+        fields = {"target": self.target, "precision": self.precision, "disable": self.disable}
+        return fields | ({"skip_padding": True} if self.skip_padding else {})
+
+    @property
+    def for_pipeline(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "target"}
 
     def cacheable(self) -> bool:
         """False when the result depends on code or settings that no key could describe."""

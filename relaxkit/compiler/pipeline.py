@@ -23,6 +23,7 @@ from relaxkit.passes.finalize.share_leftovers import ShareLeftovers
 from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmetic
 from relaxkit.passes.finalize.store_lets import StoreLets
 from relaxkit.passes.lower.lift import LiftPacking, MarkWeights
+from relaxkit.passes.rewrite.padding import SkipPadding
 from relaxkit.passes.rewrite.precompute import Precompute
 from relaxkit.passes.rewrite.recurrence import UseRecurrentKernels
 from relaxkit.runtime.devices import device_of
@@ -30,7 +31,9 @@ from relaxkit.runtime.devices import device_of
 STAGES = ("prepare", "rewrite", "fuse", "lower", "legalize", "schedule", "finalize")
 
 
-def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str, list[Pass]]:
+def _stages(
+    target: Target, precision: str, will_lift: bool = False, skip_padding: bool = False
+) -> dict[str, list[Pass]]:
     return {
         "prepare": [
             WarnIfLegalized(),
@@ -53,6 +56,7 @@ def _stages(target: Target, precision: str, will_lift: bool = False) -> dict[str
             passes.FuseGatedMLP(),
             passes.FuseQKV(),
             passes.FuseRoPE(),
+            *([SkipPadding(target, skip_padding)] if device_of(target).is_host else []),
             passes.FuseAttention(),
             passes.FuseConv(),
             passes.FuseLinear(),
@@ -117,11 +121,13 @@ def get_pipeline(
     precision: str = "float32",
     disable: Iterable[str] = (),
     extra_passes: Iterable[Pass | Placed] = (),
+    skip_padding: bool = False,
 ) -> Sequential:
     """Return the `relax_pipeline` for `relax.build`. Its `passes` are the stages, each a Sequential.
 
     `disable` names fusions to leave out, such as "FuseAttention". `extra_passes` see the canonical
     graph before relaxkit's own fusions do, unless they are placed with `before` or `after`.
+    With `skip_padding`, the outputs at positions that the attention mask hides are zero, and cost nothing.
     """
     try:
         target = Target(target)
@@ -131,8 +137,11 @@ def get_pipeline(
         raise RelaxkitError(
             f"precision must be one of {', '.join(known)} for {target.kind.name}, not {precision!r}"
         )
+    if skip_padding and not device_of(target).is_host:
+        raise RelaxkitError("skip_padding is only for a CPU")
     extras = _placed(extra_passes)
-    stages = _stages(target, precision, any(x.step.info.name == "LiftTransformParams" for x in extras))
+    will_lift = any(x.step.info.name == "LiftTransformParams" for x in extras)
+    stages = _stages(target, precision, will_lift, skip_padding)
     _remove(disable, stages["rewrite"], stages["fuse"])
 
     def around(side: str, stage: str) -> list[Pass]:

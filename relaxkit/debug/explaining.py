@@ -163,6 +163,7 @@ def explain(
     extra_passes: Iterable[Any] = (),
     entry: str | None = None,
     params: Any = None,
+    skip_padding: bool = False,
 ) -> Explanation:
     """Run the pipeline without generating code, and report its fusions, kernels, near misses and budgets.
 
@@ -170,11 +171,11 @@ def explain(
     `dims` puts numbers into the report. The model is still compiled for every size.
     """
     source = chosen(source, entry, params)
-    origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
-    target, stages = resolve_target(options.target), Stages()
-    pipeline = get_pipeline(
-        target, precision=options.precision, disable=options.disable, extra_passes=options.extra_passes
+    origin, options = origin_of(
+        source, Options.checked(target, precision, disable, extra_passes, skip_padding)
     )
+    target, stages = resolve_target(options.target), Stages()
+    pipeline = get_pipeline(target, **options.for_pipeline)
     with tvm.transform.PassContext():  # The caller's instruments are for the pipeline.
         imported = import_source(origin, dims or {})
     try:

@@ -172,6 +172,7 @@ def profile(
     entry: str | None = None,
     params: Any = None,
     seconds: float = 1.0,
+    skip_padding: bool = False,
 ) -> Profile:
     """Compile a model with a clock around each kernel, and run it for about `seconds`.
 
@@ -182,7 +183,9 @@ def profile(
         raise RelaxkitError(f"seconds must be a number above zero, not {seconds!r}")
     threads = check_threads(threads) or (source.threads if isinstance(source, Model) else default_threads())
     source = chosen(source, entry, params)
-    origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
+    origin, options = origin_of(
+        source, Options.checked(target, precision, disable, extra_passes, skip_padding)
+    )
     timeline = Timeline()
     with timeline.context():
         run, _ = compile_and_run(origin, options, threads, inputs)

@@ -91,6 +91,7 @@ def verify(
     disable: Iterable[str] = (),
     extra_passes: Iterable[Any] = (),
     tolerance: float = 1e-3,
+    skip_padding: bool = False,
 ) -> Verification:
     """Run a model after each pass that changes it, and stop at the first whose result differs.
 
@@ -98,7 +99,9 @@ def verify(
     The arguments are those of `profile`.
     """
     check_tolerance(tolerance)
-    origin, options = origin_of(source, Options.checked(target, precision, disable, extra_passes))
+    origin, options = origin_of(
+        source, Options.checked(target, precision, disable, extra_passes, skip_padding)
+    )
 
     def run(gate: _Gate) -> list[np.ndarray]:
         with context_with(gate):

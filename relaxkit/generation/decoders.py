@@ -194,7 +194,8 @@ def rewritten_program(model: Model, interface: Interface, name: str, rewrite: Ca
 
         options = model._variants.options
         narrow = (
-            options.precision != "float32" and Machine.of(resolve_target(options.target)).converts_float16
+            options.precision not in ("float32", "int16")
+            and Machine.of(resolve_target(options.target)).converts_float16
         )
         roles = [role for role in interface.roles if role not in ("has_past", "one")]
         try:

@@ -91,10 +91,12 @@ def test_one_row_through_wide_gated_layers(precision, target):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1e-2), ("int8", 3e-2)])
-@pytest.mark.parametrize(("channels", "attributes"), [(35, "pads=[1,0,2,1]"), (70, "group=2, strides=[2,1]")])
+@pytest.mark.parametrize(
+    ("channels", "attributes"), [(75, "pads=[1,0,2,1]"), (150, "group=2, strides=[2,1]")]
+)
 def test_convolutions_are_close_but_not_float32(channels, attributes, precision, tolerance):
     text = f"(float[N,{channels},7,9] x) => (float[N,40,?,?] y) {{ y = Conv<{attributes}>(x, w) }}"
-    model, x = onnx_model(text, w=rand(40, 35, 3, 2)), rand(2, channels, 7, 9)
+    model, x = onnx_model(text, w=rand(40, 75, 3, 2)), rand(2, channels, 7, 9)
     built = check_onnx(model, [x], precision=precision, tolerance=tolerance)
     assert np.abs(built.run(x)[0] - oracle(model)(x)[0]).max() > 1e-3
 
@@ -203,3 +205,27 @@ def test_winograd_in_bfloat16(target):
     model = onnx_model(text, w=rand(256, 256, 3, 3))
     built = check_onnx(model, [rand(2, 256, 6, 6)], precision="bfloat16", tolerance=1e-2, target=target)
     assert "winograd" in built.kernels
+
+
+@needs_avx2
+@pytest.mark.parametrize("target", TARGETS)
+def test_int16_is_close_at_any_scale_and_keeps_nan_and_infinity(target):
+    weights, x = rand(300, 37), rand(12, 300)
+    weights[:, 0], weights[:, 1], weights[:, 3] = 1, np.eye(300)[0], 0
+    x[0], x[1], x[2, 7], x[3, 70], x[4] = -1, np.eye(300)[0], np.nan, -np.inf, 0
+    x[1, 5], x[5], x[6] = 1e-2, x[5] * 1e-25, x[6] * 1e25
+    run = build(linear(weights), target, precision="int16").run
+    with np.errstate(invalid="ignore"):
+        wanted = (x[:, :, None] * weights).sum(1)
+    for found, row in zip([*run(x)[0], *run(x[-1:])[0]], [*wanted, wanted[-1]], strict=True):
+        close(found, row, 5e-4)
+    assert np.abs(found - row)[4:].max() > 1e-4
+
+
+@needs_avx2
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_a_narrow_convolution_keeps_what_varies_beside_a_large_constant(precision):
+    text = "(float[N,40,7,9] x) => (float[N,24,?,?] y) { y = Conv<pads=[0,0,0,1]>(x, w) }"
+    weights, x = rand(24, 40, 1, 2), rand(2, 40, 7, 9)
+    weights[:, 0], x[:, 0] = 0, 100
+    check_onnx(onnx_model(text, w=weights), [x], precision=precision, tolerance=2e-3)

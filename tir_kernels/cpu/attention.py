@@ -52,12 +52,12 @@ def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.
             for task in T.parallel(product(grid), annotations=threaded(work)):
                 turn, block = T.meta_var(unravel(task, grid))
                 matrix, first = once([matrix_of_turn(spec, turn), block * products.width])
-                _QueryBlock(products, score, matrix, first).attend(q, out)
+                QueryBlock(products, score, matrix, first).attend(q, out)
 
     return kernel(main, score)
 
 
-class _QueryBlock:
+class QueryBlock:
     """One task: `count` queries of one matrix, from `first` on. Its buffers have a column for each."""
 
     def __init__(self, products: Products, score: Tail, matrix: Dim, first: Dim) -> None:

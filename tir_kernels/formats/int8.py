@@ -69,7 +69,7 @@ class Int8(Format):
             # Even and odd bytes as 16-bit values: a pair of 8-bit products could saturate.
             unsigned, signed = self.bits_as("uint16", a, 2), self.bits_as("int16", b, 2)
             for left, right in ((unsigned << 8 >> 8, signed << 8 >> 8), (unsigned >> 8, signed >> 8)):
-                total += self._dot_16_bits(self.bits_as("int16", left, 2), right)
+                total += self.dot_16_bits(self.bits_as("int16", left, 2), right)
             return total
         left = self.bits_as("uint32", a) if self.mixed_signs else a
         for shift in (0, 8, 16, 24):
@@ -84,8 +84,8 @@ class Int8(Format):
 
     def joined(self, pairs: Expr) -> Expr:
         """The sums of neighbours, in 32 bits."""
-        return self._dot_16_bits(pairs, splat(tirx.const(1, "int16"), 2 * self.lanes))
+        return self.dot_16_bits(pairs, splat(tirx.const(1, "int16"), 2 * self.lanes))
 
-    def _dot_16_bits(self, a: Expr, b: Expr) -> Expr:
+    def dot_16_bits(self, a: Expr, b: Expr) -> Expr:
         name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
         return T.call_llvm_pure_intrin(f"int32x{self.lanes}", name, a, b)

@@ -10,7 +10,7 @@ from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.lower.common.matches import Convolution
-from relaxkit.passes.lower.cpu.precision import arithmetic_for, exact_format
+from relaxkit.passes.lower.cpu.precision import arithmetic_for, bits_for_channels, exact_format
 from relaxkit.passes.lower.cpu.sharing import with_numbers_passed, with_open_sizes
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.window import read_window
@@ -45,7 +45,8 @@ def lower_conv(site: Site) -> Expr:
     if weights.op != "constant":
         packed = _packed_at_run_time(site, machine, window, site.value_of(weights))
         return call_conv(site, Float32(machine), window, epilogue, [x, packed, *operands])
-    exact, math = Float32(machine), arithmetic_for(site, window.channels // window.groups)
+    inputs = window.channels // window.groups
+    exact, math = Float32(machine), arithmetic_for(site, inputs, bits=bits_for_channels(inputs))
     if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
         # Half a vector wastes less on narrow groups than zero weights do.
         machine = dataclasses.replace(machine, lanes=8)

@@ -18,6 +18,7 @@ from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
+from relaxkit.tir_kernels.formats.int16 import Int16
 from relaxkit.tir_kernels.formats.rounded import Rounded
 from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 
@@ -25,6 +26,9 @@ from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 _BLOCK = 64
 # Shallower products are not worth converting, and an image's first layer suffers most from rounding.
 _SHALLOWEST = 32
+# The error of int16 grows with the root of this.
+_LONGEST_IN_16_BITS = 256
+_MOST_CHANNELS_IN_16_BITS = 64
 _FEWEST_IN_4_BITS = 1 << 15
 # The smallest vocabulary.
 FEWEST_WORDS = 8192
@@ -36,10 +40,21 @@ def arithmetic_for(site: Site, depth: int, *weights: np.ndarray, bits: int = 8) 
     machine = Machine.of(site.target)
     if site.precision == "bfloat16":
         return announced(BFloat16(machine))
-    if site.precision in INTEGER_PRECISIONS and depth >= _SHALLOWEST:
+    rounds = depth >= _SHALLOWEST and site.precision in ("int16", *INTEGER_PRECISIONS)
+    if rounds and (site.precision == "int16" or bits == 16):
+        # Without x86's instruction, 16-bit integers are no faster than float32.
+        math = Int16(machine, _int16_block(depth))
+        is_finite = all(np.isfinite(array).all() for array in weights)
+        return math if math.is_native and is_finite else exact_format(machine, *weights)
+    if rounds:
         block = _BLOCK if -depth % _BLOCK < _BLOCK // 2 else _BLOCK // 2
         return announced(BlockInt8(machine, block, bits))
     return exact_format(machine, *weights)
+
+
+def _int16_block(depth: int) -> int:
+    """The size that costs least, with padding, and with scaling a block at the cost of 8 values."""
+    return min(range(32, _LONGEST_IN_16_BITS + 1, 32), key=lambda size: ceil_div(depth, size) * (size + 8))
 
 
 def bits_for(site: Site, layer: Node, depth: int, columns: int) -> int:
@@ -52,6 +67,14 @@ def bits_for(site: Site, layer: Node, depth: int, columns: int) -> int:
     if _reaches_a_product(site.graph, layer):
         return 4
     return 6 if columns >= FEWEST_WORDS else 8
+
+
+def bits_for_channels(channels: int) -> int:
+    """In a network's first, narrow layers a few channels hold large constants, which the next layer cancels.
+
+    A byte then has few steps left for what varies. Such layers gain little from bytes in any case.
+    """
+    return 8 if channels > _MOST_CHANNELS_IN_16_BITS else 16
 
 
 def _reaches_a_product(graph: Graph, layer: Node) -> bool:

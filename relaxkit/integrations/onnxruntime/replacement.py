@@ -32,7 +32,7 @@ class SessionWithFallback(InferenceSession):
     _theirs: Any = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._arguments = args, {name: value for name, value in kwargs.items() if name != "seed"}
+        self._arguments = args, {name: value for name, value in kwargs.items() if name not in self._settings}
         try:
             super().__init__(*args, **kwargs)
         except RelaxkitError as error:
@@ -119,12 +119,14 @@ class Replacement:
         self.undo()
 
 
-def replace_onnxruntime(*, fallback: bool = False, seed: int | None = None) -> Replacement:
+def replace_onnxruntime(
+    *, fallback: bool = False, seed: int | None = None, precision: str = "float32", skip_padding: bool = False
+) -> Replacement:
     """From now on, `onnxruntime.InferenceSession` runs models on relaxkit.
 
     Args:
         fallback: Leave a model that relaxkit refuses to ONNX Runtime, with a warning, and do not raise.
-        seed: For the random operators of every session.
+        seed, precision, skip_padding: For every session, as for `relaxkit.compile`.
     """
     try:
         import onnxruntime
@@ -134,4 +136,6 @@ def replace_onnxruntime(*, fallback: bool = False, seed: int | None = None) -> R
     ours.register(home.InferenceSession)
     IOBinding.register(home.IOBinding)
     changes = {onnxruntime.InferenceSession: ours, onnxruntime.IOBinding: IOBinding}
-    return Replacement(changes, {"seed": check_seed(seed)})
+    return Replacement(
+        changes, {"seed": check_seed(seed), "precision": precision, "skip_padding": skip_padding}
+    )

@@ -65,7 +65,7 @@ class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession`; the path may also be a .rkx file.
 
     Of `sess_options`, `intra_op_num_threads` and `add_initializer` are honoured. Any other that changes
-    results is refused. `seed` is as for `relaxkit.compile`.
+    results is refused. `seed`, `precision` and `skip_padding` are as for `relaxkit.compile`.
     """
 
     # Sessions that were pickled without these.
@@ -80,6 +80,8 @@ class InferenceSession:
         provider_options: Any = None,
         *,
         seed: int | None = None,
+        precision: str = "float32",
+        skip_padding: bool = False,
         **kwargs: Any,
     ) -> None:
         if isinstance(path_or_bytes, str | os.PathLike):
@@ -87,7 +89,12 @@ class InferenceSession:
         threads = getattr(sess_options, "intra_op_num_threads", 0)
         target = "cuda" if _wants_cuda(providers) else None
         self._model = compile_or_load(
-            path_or_bytes, threads if threads > 0 else None, target=target, seed=seed
+            path_or_bytes,
+            threads if threads > 0 else None,
+            target=target,
+            seed=seed,
+            precision=precision,
+            skip_padding=skip_padding,
         )
         if session_options.is_onnxruntime(sess_options, "SessionOptions"):
             if changed := session_options.source_with(sess_options, self._model._compiled.archive):

@@ -48,7 +48,7 @@ def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
     check_threads(options["threads"])
     checked = Options.checked(*(options[name] for name in ("target", "precision", "disable", "extra_passes")))
     passes = {"disable": checked.disable, "extra_passes": checked.extra_passes}
-    relaxkit.get_pipeline(resolve_target(checked.target), precision=checked.precision, **passes)
+    relaxkit.get_pipeline(resolve_target(checked.target), **checked.for_pipeline)
     return Settings(bool(freeze), bool(strict), options | passes)
 
 

@@ -10,7 +10,7 @@ from relaxkit.runtime.threads import run_on_stock_pool
 
 class Cpu(Device):
     name, target_kind, default_target = "cpu", "llvm", None
-    precisions = ("float32", "bfloat16", "int8", "int4")
+    precisions = ("float32", "int16", "bfloat16", "int8", "int4")
     is_host = True
     register_scope = "global"  # Buffers of other scopes come from the heap.
     call = staticmethod(run_on_stock_pool)  # type: ignore[assignment]
