@@ -34,7 +34,7 @@ def encoder(ending, between=None, hidden=-3.4e38, batch="B", relative=False):
             b.Transpose(y, perm=p)
             for y, p in zip(split, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
         )
-        mixed = b.MatMul(b.Softmax(b.Add(b.Mul(b.MatMul(q, k), 0.25), bias), axis=-1), v)
+        mixed = b.MatMul(b.Softmax(b.Add(b.Div(b.MatMul(q, k), 4.5), bias), axis=-1), v)
         y = b.linear(b.Reshape(b.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, WIDTH]), WIDTH, WIDTH)
         x = b.LayerNormalization(b.Add(x, y), np.ones(WIDTH))
         x = between(b, x) if between and layer == 0 else x

@@ -108,12 +108,13 @@ def _vector(matrix: Buffer, row: Dim, i: Dim, lanes: int) -> Expr:
 @T.inline
 def _drop_hidden(score: Tail, matrix: Dim, heads: int, query: Dim, first: Dim, count: Expr) -> None:
     """Lower `count` to the last key whose weight may be above zero, as in a batch's shorter sequences."""
-    seen = 0
+    seen, zero = 0, 0.0  # A variable: TVM fails on some named values that it can work out.
     for head in T.serial(heads):
         starts = T.meta_var(score.starts(matrix + head, query, first))
         end, searching = count, 1
         while searching != 0 and end > seen:
-            if score.of([_ZERO], score.along_row(starts, end - 1)) == _LOWEST:
+            last = score.of([zero], score.along_row(starts, end - 1))
+            if last == _LOWEST:
                 end -= 1
             else:
                 searching = 0

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import tvm
-from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.attention import QueryBlock
 from relaxkit.tir_kernels.cpu.attention_products import Products, query_tile
@@ -20,7 +19,6 @@ from relaxkit.tir_kernels.view import View
 
 # The bits of a position's mark. A query is blind if all its keys are hidden; it then takes their mean.
 VISIBLE, BLIND, READ = 1, 2, 4
-_ZERO = tirx.const(0, "float32")
 
 
 def mark_positions(
@@ -35,18 +33,20 @@ def mark_positions(
     @T.prim_func(s_tir=True)
     def main(marks: T.Buffer((batch, length), "int32")) -> None:
         for b in T.parallel(batch, annotations=threaded(product([batch, *rows, length]))):
+            zero = 0.0  # A variable: TVM fails on some named values that it can work out.
             for j in T.serial(length):
                 marks[b, j] = 0
             for head, query in T.grid(*rows):
                 starts = T.meta_var(tail.starts(b * heads + head, query, 0))
                 for j in T.serial(length, annotations=in_vectors(lanes)):
-                    value = T.meta_var(tail.of([_ZERO], tail.along_row(starts, j)))
+                    value = T.meta_var(tail.of([zero], tail.along_row(starts, j)))
                     marks[b, j] = T.Select(value <= hidden, marks[b, j], marks[b, j] | VISIBLE)
-                key = 0
-                seen = T.meta_var(tail.of([_ZERO], tail.along_row(starts, key)) > hidden / 4)
-                while T.if_then_else(key < length, not seen, False):
+                key, sees = 0, 0
+                while key < length and sees == 0:
+                    found = tail.of([zero], tail.along_row(starts, key))
+                    sees = (found > hidden / 4).astype("int64")
                     key += 1
-                if key == length:
+                if sees == 0:
                     marks[b, query] = marks[b, query] | BLIND
 
     return kernel(main, tail)
