@@ -92,11 +92,11 @@ def test_one_row_through_wide_gated_layers(precision, target):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 1e-2), ("int8", 3e-2)])
 @pytest.mark.parametrize(
-    ("channels", "attributes"), [(75, "pads=[1,0,2,1]"), (150, "group=2, strides=[2,1]")]
+    ("channels", "attributes"), [(259, "pads=[1,0,2,1]"), (518, "group=2, strides=[2,1]")]
 )
 def test_convolutions_are_close_but_not_float32(channels, attributes, precision, tolerance):
     text = f"(float[N,{channels},7,9] x) => (float[N,40,?,?] y) {{ y = Conv<{attributes}>(x, w) }}"
-    model, x = onnx_model(text, w=rand(40, 75, 3, 2)), rand(2, channels, 7, 9)
+    model, x = onnx_model(text, w=rand(40, 259, 3, 2)), rand(2, channels, 7, 9)
     built = check_onnx(model, [x], precision=precision, tolerance=tolerance)
     assert np.abs(built.run(x)[0] - oracle(model)(x)[0]).max() > 1e-3
 

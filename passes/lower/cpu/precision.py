@@ -28,7 +28,7 @@ _BLOCK = 64
 _SHALLOWEST = 32
 # The error of int16 grows with the root of this.
 _LONGEST_IN_16_BITS = 256
-_MOST_CHANNELS_IN_16_BITS = 64
+_MOST_CHANNELS_IN_16_BITS = 256
 _FEWEST_IN_4_BITS = 1 << 15
 # The smallest vocabulary.
 FEWEST_WORDS = 8192
@@ -70,9 +70,9 @@ def bits_for(site: Site, layer: Node, depth: int, columns: int) -> int:
 
 
 def bits_for_channels(channels: int) -> int:
-    """In a network's first, narrow layers a few channels hold large constants, which the next layer cancels.
+    """In a network's early, narrow layers a few channels hold large constants, which the next layer cancels.
 
-    A byte then has few steps left for what varies. Such layers gain little from bytes in any case.
+    A byte then has few steps left for what varies.
     """
     return 8 if channels > _MOST_CHANNELS_IN_16_BITS else 16
 
