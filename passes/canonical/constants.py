@@ -20,6 +20,8 @@ _REDUCTIONS: dict[str, Any] = {"sum": np.sum, "mean": np.mean, "variance": np.va
 _NUMPY_TYPE = re.compile(r"(float|u?int)(16|32|64)|u?int8|bool")
 # A result this small is worth folding even if it is larger than its sources.
 _SMALL = 4096
+# A chain of concatenations could double a constant with each.
+_MOST_JOINED = 1 << 24
 _MOST_PADDING = 8
 
 
@@ -30,7 +32,9 @@ def _foldable(node: Node, args: list[Node], growth: int = 1) -> bool:
     has_numpy_types = widens_bfloat16 or all(_NUMPY_TYPE.fullmatch(each.dtype) for each in (node, *args))
     if not (is_static(*node.shape) and has_numpy_types):
         return False
-    return 0 < math.prod(node.shape) <= max(_SMALL, growth * sum(math.prod(arg.shape) for arg in args))
+    sizes = [math.prod(arg.shape) for arg in args]
+    most = min(growth * sum(sizes), max(growth * max(sizes), _MOST_JOINED))
+    return 0 < math.prod(node.shape) <= max(_SMALL, most)
 
 
 def fold_view(graph: Graph, node: Node) -> Expr:

@@ -11,9 +11,11 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx, topi
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.canonical.composites import standardized
 from relaxkit.passes.core.views import RESHAPES
 from relaxkit.tir_kernels import c_math, ordering
+from relaxkit.tir_kernels.dims import as_dim, as_expr, is_static
 from relaxkit.tir_kernels.formula import OPERATORS
 from relaxkit.tir_kernels.vector_math import like
 
@@ -22,6 +24,7 @@ Legalizer = Callable[[relax.BlockBuilder, relax.Call], Any]
 # What TVM names the kernels of the operators that fusions start from.
 _LEGALIZED = re.compile(r"(fused_\w*)?(matmul|conv[12]d|softmax|layer_norm|rms_norm|attention)\d*(_\w+)?")
 _MOST_PARTS, _OPAQUE = 32, 8
+_LONGEST_STORED, _LONGEST_RANGE = 1 << 16, 1 << 32
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _FOLDED = ("add", "subtract", "multiply", "divide", *_COMPARISONS)
 _SUMS = ("sum", "mean", "variance", "std", "matmul", "nn.softmax", "nn.log_softmax")
@@ -46,7 +49,7 @@ def Legalize() -> tvm.transform.Pass:
         **dict.fromkeys(("argmax", "argmin"), _place_of_extreme),
         **dict.fromkeys(_SUMS, _in_float32),
         **dict.fromkeys(RESHAPES, _reshape),
-        **{"nn.layer_norm": _layer_norm, "take": _take, "power": _power, "concat": _concat},
+        **{"nn.layer_norm": _layer_norm, "take": _take, "power": _power, "concat": _concat, "arange": _range},
     }
     return relax.transform.LegalizeOps({f"relax.{name}": legalize for name, legalize in own.items()})
 
@@ -80,6 +83,25 @@ def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> Any:
 
 def _by_tvm(builder: relax.BlockBuilder, call: relax.Call) -> Any:
     return call.op.get_attr("FLegalize")(builder, call)
+
+
+def _range(builder: relax.BlockBuilder, call: relax.Call) -> Any:
+    """TVM makes a constant of any range whose length it knows."""
+    length = as_dim(call.ty.shape.values[0])
+    if not is_static(length) or length <= _LONGEST_STORED:
+        return _by_tvm(builder, call)
+    if length > _LONGEST_RANGE:
+        raise RelaxkitError(f"the model makes a range of {length:,} values; the limit is {_LONGEST_RANGE:,}")
+    (start, _, step), dtype = call.args, str(call.ty.dtype)
+    wide = "float64" if "float" in dtype else "int64"
+
+    def values(start: Any, step: Any) -> te.Tensor:
+        first, each = (tirx.convert(number).astype(wide) for number in (start, step))
+        return te.compute(
+            [as_expr(length)], lambda i: (first + each * i.astype(wide)).astype(dtype), "arange"
+        )
+
+    return builder.call_te(values, start, step, primfunc_name_hint="arange")
 
 
 def _is_float(call: relax.Call) -> bool:

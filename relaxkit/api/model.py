@@ -18,6 +18,7 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.compiler.options import Options
 from relaxkit.compiler.sources.origins import Origin, chosen
+from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.native import LoadError
 from relaxkit.runtime.program import obstacle
@@ -74,11 +75,15 @@ class Model:
             f"<relaxkit.Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
         )
 
-    def run(self, inputs: Mapping[str, Any]) -> list[Any]:
+    def run(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> list[Any]:
         """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order.
 
-        An output that is a sequence is a list of arrays.
+        An output that is a sequence is a list of arrays. After `timeout` seconds, the call raises at its next
+        kernel, with an error that is also a `TimeoutError`.
         """
+        if timeout is not None:
+            with stopping.after(timeout):
+                return self.run(inputs)
         if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
             program = self._compiled.loaded or self._variants.first().program()
             try:

@@ -1,11 +1,13 @@
 """Get a program from the cache, or build it."""
 
 import contextlib
+import functools
 import gc
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
 from relaxkit.base.workers import Workers
@@ -76,7 +78,8 @@ def _build(
         with progress.stage("reading the model"):
             source = read()
         unchanged = reader.submit(origin.is_unchanged) if key else None
-        built = build(source, options, variant, use_cache, draft.add)
+        with interrupts.kept():  # What a swallowed interrupt has cut short must not be cached.
+            built = build(source, options, variant, use_cache, draft.add)
         if (code := built.manifest.program) and code.link_error:
             _log.warning("%s; until then models run more slowly, and are not cached", code.link_error)
         with progress.stage("storing the program"):
@@ -85,6 +88,13 @@ def _build(
     return archive, built.jit, sum(map(len, built.sections.values()))
 
 
+def _remade(origin: Origin, options: Options, key: str) -> Archive:
+    if not origin.is_unchanged():
+        raise RelaxkitError(f"the cache's copy of {origin.path} is damaged, and that file has changed since")
+    return _build(origin, options, key, None, True)[0]
+
+
+@interrupts.kept()
 def obtain(
     origin: Origin,
     options: Options,
@@ -99,7 +109,13 @@ def obtain(
         key = cache.key_for(origin.identity, options.to_json(), variant and variant.name)
         try:
             if (entry := cache.find(key)) and origin.still_has(entry.manifest.files):
-                return Compiled(entry, threads, siblings=siblings)
+                compiled = Compiled(entry, threads, siblings=siblings)
+                # Its source is read only to save it, or for more code. One in memory is not kept till then.
+                if origin.path:
+                    entry.remake = functools.cache(functools.partial(_remade, origin, options, key))
+                elif not variant:
+                    entry.verify()
+                return compiled
         except RelaxkitError as error:
             _log.info("compiling again: %s", error)
     with progress.on_terminal("relaxkit is compiling"), _collecting_seldom():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError, printable
 
 Dimension = int | str | None
 # The last input of a program that draws random numbers: uint64 [seed, how many calls came before].
@@ -29,7 +29,7 @@ class TensorSpec:
 
     def __str__(self) -> str:
         many = "list of " * (self.kind == "sequence")
-        return f"{self.name}: {many}{self.dtype or 'any'} {format_shape(self.shape)}"
+        return printable(f"{self.name}: {many}{self.dtype or 'any'} {format_shape(self.shape)}")
 
 
 def specs_from_json(items: Iterable[Mapping[str, Any]]) -> tuple[TensorSpec, ...]:

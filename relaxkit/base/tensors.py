@@ -10,11 +10,12 @@ import numpy as np
 import tvm_ffi
 
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.memory import room
 from relaxkit.base.signature import numpy_dtype
 from relaxkit.base.tvm_import import load_runtime
 
 ALIGNMENT = 64  # Kernels assume it, and crash without it.
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _WORTH_CHECKING = 2 << 20, 8 << 20
 CPU = tvm_ffi.device("cpu", 0)
 
 load_runtime()
@@ -26,6 +27,8 @@ _copy = tvm_ffi.get_global_func("runtime.TVMTensorCopyFromTo")
 
 def aligned_bytes(size: int) -> np.ndarray:
     """Uninitialized aligned memory; if large, on huge pages and returned to the system when dropped."""
+    if size >= _WORTH_CHECKING and size > room():
+        raise RelaxkitError(f"{size} bytes do not fit in the available memory")
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         try:
             mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)

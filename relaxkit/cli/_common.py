@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import json
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from relaxkit.base import errors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.progress import on_terminal
 
@@ -18,12 +20,13 @@ if TYPE_CHECKING:
     from relaxkit.api.model import Model
     from relaxkit.base.signature import TensorSpec
 
+_OUTPUT_SUFFIXES = (".npy", ".npz", ".json", ".html", ".rkx")
 _QUIET_SECONDS = 0.25
 
 
 def printable(text: object) -> str:
     """One line: names from a model's file must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(str(text).split()))
+    return errors.printable(" ".join(str(text).split()))
 
 
 def positive(text: str) -> int:
@@ -150,11 +153,30 @@ def read_inputs(args: argparse.Namespace, specs: Sequence["TensorSpec"]) -> dict
     return inputs
 
 
-def refuse_to_overwrite(output: str | Path, *sources: str) -> None:
-    for source in sources:
+def refuse_to_overwrite(output: str | Path | None, args: argparse.Namespace) -> None:
+    """Refuse to write over the model, its external data, or a file of inputs."""
+    if not output or not os.path.isfile(output):
+        return
+    given = [*getattr(args, "inputs", ()), *getattr(args, "input", ())]
+    sources = {path: "an input" for argument in given for path in (argument, argument.partition("=")[2])}
+    # The model is only opened for an output of a kind that no command writes.
+    weights = [] if Path(output).suffix in _OUTPUT_SUFFIXES else _external_data(Path(args.model))
+    sources |= dict.fromkeys([args.model, *weights], "the model")
+    for source, role in sources.items():
         with contextlib.suppress(OSError):
             if Path(output).samefile(source):
-                raise RelaxkitError(f"cannot write {output}: it is the model being read")
+                raise RelaxkitError(f"cannot write {output}: it is {role} being read")
+
+
+def _external_data(model: Path) -> list[Path]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensors = onnx.load(model, "protobuf", load_external_data=False).graph.initializer
+    except (OSError, DecodeError):  # Compiling says what is wrong.
+        return []
+    return [model.parent / item.value for t in tensors for item in t.external_data if item.key == "location"]
 
 
 def progress(text: str) -> contextlib.AbstractContextManager[None]:

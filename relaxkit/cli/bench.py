@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
         raise RelaxkitError("--compare needs the ONNX file: ONNX Runtime cannot read a .rkx or .pt2")
     if args.dim and (args.inputs or args.input):
         raise RelaxkitError("give input files or --dim, not both")
-    _common.refuse_to_overwrite(args.json or "-", args.model)
+    _common.refuse_to_overwrite(args.json, args)
     model = _common.open_model(args)
     inputs = _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
     shapes = {name: list(array.shape) for name, array in inputs.items()}

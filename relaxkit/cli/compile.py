@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     output = Path(args.output or re.sub(r"\.(onnx|pt2|rkx)$", "", args.model) + ".rkx")
-    refuse_to_overwrite(output, args.model)
+    refuse_to_overwrite(output, args)
     if not output.parent.is_dir():  # Found out before the compiling, not after.
         raise RelaxkitError(f"cannot write {output}: the folder {output.parent} does not exist")
     model = open_model(args)

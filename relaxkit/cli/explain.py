@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         return _verify(args)
     if args.inputs or args.input:
         raise RelaxkitError("input files are read only by --verify")
-    _common.refuse_to_overwrite(args.html or "-", args.model)
+    _common.refuse_to_overwrite(args.html, args)
     from relaxkit.debug import ShowChanges, explain
 
     import tvm  # isort: skip

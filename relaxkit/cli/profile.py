@@ -32,7 +32,7 @@ def input_maker(args: argparse.Namespace) -> Callable[[Any], Any]:
 
 def run(args: argparse.Namespace) -> None:
     inputs = input_maker(args)
-    _common.refuse_to_overwrite(args.trace or "-", args.model)
+    _common.refuse_to_overwrite(args.trace, args)
     with _common.progress("profiling"):
         from relaxkit.debug import profile
 

@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     path = Path(args.output) if args.output else None
     if path and path.suffix not in (".npy", ".npz"):
         raise RelaxkitError(f"cannot write {path}: expected a name that ends in .npy or .npz")
+    _common.refuse_to_overwrite(path, args)
     model = _common.open_model(args, args.seed)
     if path and path.suffix == ".npy" and [spec.kind == "sequence" for spec in model.outputs] != [False]:
         what = f"{len(model.outputs)} outputs" if len(model.outputs) != 1 else "a list of tensors"

@@ -1,9 +1,7 @@
 """From a lowered module to one library. On a CPU each kernel is compiled alone, on all cores, and cached."""
 
 import contextlib
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -122,7 +120,4 @@ def _at_any_address(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _compile(unit: tvm.IRModule, target: Target) -> bytes:
-    built = tvm.tirx.build(tirx.transform.Apply(_at_any_address)(unit), target)
-    with tempfile.TemporaryDirectory(prefix="relaxkit-") as folder:
-        built.write_to_file(str(path := Path(folder, "kernel.o")))
-        return path.read_bytes()
+    return link.object_code(tvm.tirx.build(tirx.transform.Apply(_at_any_address)(unit), target))

@@ -2,7 +2,11 @@
 
 import contextlib
 import functools
+import resource
+import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,8 +19,10 @@ from tvm.support import cc
 from relaxkit import runtime
 from relaxkit.base import tvm_private
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.runtime.native import scratch_file
 from relaxkit.storage import cache
 
+_SMALLEST_OBJECT, _LARGEST_OBJECT = 1 << 14, 1 << 32
 _OCTAL = [f"\\{byte:03o}" for byte in range(256)]
 
 
@@ -25,13 +31,40 @@ class LinkError(RelaxkitError):
 
 
 def _compiler() -> str:
-    name = cc.get_cc()
-    if not name or not shutil.which(name):
-        raise LinkError(
-            f"no linker was found ({f'{name!r} does not exist' if name else 'no gcc, clang or cc on PATH'}): "
-            "install a C compiler, such as Debian's gcc and libc6-dev, or name one in CC"
-        )
-    return name
+    """The command, which may have arguments."""
+    command = cc.get_cc() or ""
+    if shutil.which(command):
+        return shlex.quote(command)
+    with contextlib.suppress(ValueError, IndexError):
+        if shutil.which(shlex.split(command)[0]):
+            return command
+    cause = f"{command!r} does not exist" if command else "no gcc, clang or cc on PATH"
+    raise LinkError(
+        f"no linker was found ({cause}): "
+        "install a C compiler, such as Debian's gcc and libc6-dev, or name one in CC"
+    )
+
+
+def _create_shared(compiler: str, path: str, inputs: list[str], options: Sequence[str]) -> None:
+    kind = ["-shared", "-fPIC", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
+    command = [*shlex.split(compiler), *kind, "-o", path, *inputs, *options]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"\n{done.stdout}{done.stderr}\nits exit status is {done.returncode}")
+
+
+def object_code(module: Any) -> bytes:
+    """LLVM ends the process if it cannot write its file, so that is in memory, and known to be allowed."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    # The assembly is longer than the object file.
+    if 0 <= limit < _LARGEST_OBJECT and limit < len(module.inspect_source("asm")) + _SMALLEST_OBJECT:
+        raise LinkError(f"the compiled code cannot be written: files are limited to {limit} bytes")
+    try:
+        with scratch_file() as path:
+            module.write_to_file(path, "o")
+            return Path(path).read_bytes()
+    except (OSError, RuntimeError) as error:
+        raise LinkError(f"the compiled code cannot be written: {error}") from error
 
 
 def _link(write: Callable[[str], object]) -> bytes:
@@ -49,12 +82,8 @@ def _link(write: Callable[[str], object]) -> bytes:
 
 def link_executable(executable: Any) -> bytes:
     """The kernels and the VM's bytecode as one library."""
-    compiler = _compiler()
-    return _link(
-        lambda path: executable.export_library(
-            path, workspace_dir=str(Path(path).parent), cc=compiler, options=["-s", "-lm"]
-        )
-    )
+    modules = executable.mod._collect_dso_modules()
+    return linker(executable, {})([object_code(module) for module in modules])
 
 
 def linker(executable: Any, aliases: Mapping[str, str]) -> Callable[[Sequence[bytes]], bytes]:
@@ -71,14 +100,14 @@ def linker(executable: Any, aliases: Mapping[str, str]) -> Callable[[Sequence[by
 
     def compile_glue(path: str) -> None:
         (glue := Path(path).with_name("glue.c")).write_text("\n".join(lines), "utf-8")
-        cc.create_shared(path, ["-x", "c", str(glue)], ["-c"], cc=compiler)
+        _create_shared(compiler, path, ["-x", "c", str(glue)], ["-c"])
 
     def with_kernels(objects: Sequence[bytes]) -> bytes:
         def write(path: str) -> None:
             files = [Path(path).with_name(f"{number}.o") for number in range(len(objects) + 1)]
             for file, code in zip(files, [*objects, compiled_glue], strict=True):
                 file.write_bytes(code)
-            cc.create_shared(path, list(map(str, files)), ["-s", "-lm"], cc=compiler)
+            _create_shared(compiler, path, list(map(str, files)), ["-s", "-lm"])
 
         return _link(write)
 
@@ -105,4 +134,4 @@ def _support_by(compiler: str) -> bytes:
     folder = Path(runtime.__file__).with_name("csrc")
     # g++ takes each file for C++ unless told otherwise just before it.
     sources = [word for name in ("pool.c", "heap.c") for word in ("-x", "c", str(folder / name))]
-    return _link(lambda path: cc.create_shared(path, [*sources, "-ldl"], options, cc=compiler))
+    return _link(lambda path: _create_shared(compiler, path, sources, [*options, "-ldl"]))

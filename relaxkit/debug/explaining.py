@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import tvm
 
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.options import Options
 from relaxkit.compiler.pipeline import get_pipeline
@@ -153,6 +154,7 @@ def _budgets(found: Sequence[Budget]) -> Iterator[str]:
         yield from table(rows, "<<", "     ").splitlines()
 
 
+@interrupts.kept()
 def explain(
     source: Any,
     target: Any = None,

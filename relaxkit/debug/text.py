@@ -5,11 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from relaxkit.base.errors import RelaxkitError
-
-
-def printable(text: object) -> str:
-    """Names from a model's file must not reach the terminal as control codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+from relaxkit.base.errors import printable as printable
 
 
 def table(rows: Sequence[Sequence[object]], align: str, indent: str = "") -> str:

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from relaxkit import _moved
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import graphs, tensors
 from relaxkit.frontend.errors import Invalid, expect
@@ -66,6 +67,7 @@ class OnnxModel:
                 self.obstacles.append(f"input {info.name!r} is a sequence; inputs must be tensors")
             expect(info.dtype or self.obstacles, f"input {info.name!r} has no element type")
 
+    @interrupts.kept()
     def to_relax(
         self,
         *,

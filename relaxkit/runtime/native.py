@@ -15,6 +15,7 @@ from typing import Any
 
 import tvm_ffi
 
+from relaxkit.base import memory
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm, load_runtime
 
@@ -31,20 +32,26 @@ class LoadError(RelaxkitError):
 
 
 @contextlib.contextmanager
-def _library_path(code: bytes) -> Iterator[str]:
+def scratch_file() -> Iterator[str]:
     """A path never used before: the loader answers a known path with the library it first found there."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         # Memory works where the temporary folder is full, read-only or mounted noexec.
         with open(os.memfd_create("relaxkit"), "wb") as file:
-            file.write(code)
-            file.flush()
             unique = f"{next(_serial):b}".replace("0", "//").replace("1", "/.")
             yield f"/proc/self/fd{unique}/{file.fileno()}"
     else:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{next(_serial)}.so")
-            path.write_bytes(code)
-            yield str(path)
+            yield os.path.join(folder, f"{next(_serial)}.so")
+
+
+@contextlib.contextmanager
+def _library_path(code: bytes) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        try:
+            Path(path := stack.enter_context(scratch_file())).write_bytes(code)
+        except OSError as error:
+            raise LoadError(f"the compiled code cannot be written to a file: {error.strerror}") from error
+        yield path
 
 
 def _load(path: str) -> Any:
@@ -70,7 +77,9 @@ class Support:
         self.trim = library.relaxkit_trim
         self.stop_flag = library.relaxkit_stop_flag
         self.stop_flag.restype = ctypes.POINTER(ctypes.c_int)
-        self._adopt = library.relaxkit_adopt
+        self._adopt, self._room = library.relaxkit_adopt, ctypes.CFUNCTYPE(ctypes.c_double)(memory.room)
+        library.relaxkit_limit(self._room)
+        library.relaxkit_main_thread(ctypes.c_void_p(threading.main_thread().ident))
 
     @classmethod
     def get(cls, code: bytes) -> "Support":

@@ -14,7 +14,7 @@ from relaxkit.base import cpu, tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import format_shape, numpy_dtype
 from relaxkit.base.workers import side_by_side
-from relaxkit.runtime import native, threads
+from relaxkit.runtime import native, stopping, threads
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.inputs import Binder
 from relaxkit.storage import recipes
@@ -79,6 +79,11 @@ def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterabl
     return f"{message} (inputs: {listed})" if shapes else message
 
 
+def _is_from_a_signal(error: Exception) -> bool:
+    """Whether a signal's handler raised it during a run. Every other error has been through TVM."""
+    return not hasattr(error, "__tvm_ffi_error__")
+
+
 class Program:
     """One compilation of a model. Concurrent calls each get a VM; they share the code and weights."""
 
@@ -108,6 +113,7 @@ class Program:
                 jit if jit is not None else native.load_executable(archive.read("code"), support)
             )
         self._call = support.run if support else kind.call
+        self.can_stop = support is not None
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()
         # An output that the run allocated for it alone is handed over as it is.
@@ -148,7 +154,11 @@ class Program:
         try:
             if threads.calls.closed and threading.current_thread() is not threading.main_thread():
                 raise SystemExit
-            outputs = self._run(inputs, *caller)
+            if stopping.conditions:
+                with stopping.watching(self.can_stop):
+                    outputs = self._run(inputs, *caller)
+            else:
+                outputs = self._run(inputs, *caller)
         except RelaxkitError:
             self._idle.append(caller)
             raise
@@ -165,6 +175,8 @@ class Program:
         try:
             result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
         except Exception as error:
+            if self.can_stop and _is_from_a_signal(error):
+                raise
             names = (spec.name for spec in self.inputs)
             raise RelaxkitError(_describe_failure(error, names, arguments)) from error
         if not self._all_plain:

@@ -1,16 +1,21 @@
 """Ends a call between two kernels, once a condition holds. One thread looks at the conditions of all."""
 
 import contextlib
+import numbers
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.runtime import native
 
 _SECONDS_BETWEEN_LOOKS = 0.01
 _LOOKS_BEFORE_LEAVING = 100
+
+# By thread. While it is empty, a run spends nothing on them.
+conditions: dict[int, tuple[Callable[[], bool], ...]] = {}
 
 
 class _Watcher:
@@ -37,13 +42,22 @@ class _Watcher:
                     return
 
     @contextlib.contextmanager
-    def when(self, condition: Callable[[], bool]) -> Iterator[None]:
-        """Once `condition()` is true, this thread's runs inside the block raise."""
-        support, call = native.Support.loaded(), object()
-        flag = support.stop_flag() if support else [0]
+    def watching(self, can_stop: bool) -> Iterator[None]:
+        """Around a run, which ends once a condition of this thread holds; or else only does not start."""
+        own, support, call = conditions.get(threading.get_ident(), ()), native.Support.loaded(), object()
+
+        def holds() -> bool:
+            return any(condition() for condition in own)
+
+        if holds():
+            raise RelaxkitError("the run was stopped")
+        if not (own and can_stop and support):
+            yield
+            return
+        flag = support.stop_flag()
         try:
             with self._lock:
-                self._calls[call] = condition, flag
+                self._calls[call] = holds, flag
                 if not self._is_running:
                     threading.Thread(target=self._watch, name="relaxkit-watch", daemon=True).start()
                     self._is_running = True
@@ -54,4 +68,41 @@ class _Watcher:
                 flag[0] = 0
 
 
-when = _Watcher().when
+watching = _Watcher().watching
+
+
+@contextlib.contextmanager
+def when(condition: Callable[[], bool]) -> Iterator[None]:
+    """Once `condition()` is true, this thread's runs inside the block raise."""
+    outer = conditions.get(thread := threading.get_ident(), ())
+    try:
+        conditions[thread] = (*outer, condition)
+        yield
+    finally:
+        conditions[thread] = outer
+        if not outer:
+            del conditions[thread]
+
+
+class Timeout(RelaxkitError, TimeoutError):
+    """A run took longer than its `timeout`."""
+
+
+@contextlib.contextmanager
+def after(seconds: Any) -> Iterator[None]:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise RelaxkitError(f"timeout must be a number of seconds above 0, got {seconds!r}")
+    deadline, passed = time.monotonic() + float(seconds), threading.Event()
+
+    def is_late() -> bool:
+        if time.monotonic() > deadline:
+            passed.set()
+        return passed.is_set()
+
+    try:
+        with when(is_late):
+            yield
+    except RelaxkitError as error:
+        if passed.is_set():
+            raise Timeout(f"the run was stopped: its timeout of {seconds} seconds has passed") from error
+        raise

@@ -10,7 +10,7 @@ import stat
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,15 +65,27 @@ def partial_beside(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A new file that takes the place of `path` only if the block completes."""
-    partial = partial_beside(path)
+    """A new file that takes the place of `path`, with its owner and mode, only if the block completes."""
+    path = Path(os.path.realpath(path))
+    partial, old = partial_beside(path), path.stat() if path.exists() else None
     try:
-        with partial.open("x+b") as file:
+        with open(partial, "x+b", opener=functools.partial(os.open, mode=0o600 if old else 0o666)) as file:
+            if old:
+                _inherit(partial, old)
             yield file
         partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _inherit(path: Path, old: os.stat_result) -> None:
+    for owner in (old.st_uid, -1):  # Only root can give a file away.
+        with contextlib.suppress(OSError, AttributeError):
+            os.chown(path, owner, old.st_gid)
+    same_group = path.stat().st_gid == old.st_gid
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        path.chmod(old.st_mode & (0o777 if same_group else 0o707))
 
 
 def is_archive(path: Any) -> bool:
@@ -95,6 +107,8 @@ class Archive:
         self.name = name
         # Set for a cache entry: one found damaged, however late, is deleted and so made again.
         self.disposable = False
+        # Makes it again, to serve the sections that are found damaged later.
+        self.remake: Callable[[], Archive] | None = None
         self._memory: bytes | None = None
         size = content.seek(0, os.SEEK_END)
         if isinstance(content, io.BytesIO):
@@ -201,7 +215,10 @@ class Archive:
         """Fill a flat buffer of the section's size, and check it."""
         offset, size, checksum = self._entry(name)
         if len(buffer) != size or self._fill(memoryview(buffer), offset) != checksum:
-            raise self.damaged(f"the section {name!r} fails its checksum")
+            error = self.damaged(f"the section {name!r} fails its checksum")
+            if not self.remake:
+                raise error
+            self.remake().read_into(name, buffer)
 
     def read(self, name: str) -> bytes:
         """A section, checked."""

@@ -5,6 +5,7 @@ import importlib.metadata
 import io
 import json
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -25,6 +26,8 @@ from relaxkit.storage.recipes import digest
 _DEFAULT_MEGABYTES = 8192
 _ABANDONED_AFTER_SECONDS = 3600  # A partial file this old belongs to a process that was killed.
 _SUFFIX = ".entry"
+# The folder may hold the user's files too.
+_OWN_NAME = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{16}\.partial")
 _SMALL_BYTES = 16 << 20  # Room for less is made after it is written.
 # The folder, inside the cache's, of the many small entries that models share.
 KERNELS = "kernels"
@@ -92,7 +95,7 @@ def make_room(needed: int) -> None:
     """Delete the entries used longest ago, and what killed processes left."""
     files = []
     for path in (*folder().iterdir(), *(folder() / KERNELS).glob("*")):
-        if path.suffix in (_SUFFIX, ".partial"):
+        if _OWN_NAME.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 files.append((path.stat(), path))
     excess = needed + sum(status.st_size for status, _ in files) - size_limit()

@@ -237,6 +237,14 @@ def test_the_default_follows_the_affinity_mask(saved):
         ),
         (
             {
+                "proc/self/cgroup": "2:cpuacct,cpu:/a",
+                "sys/fs/cgroup/cpu,cpuacct/a/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/a/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+        (
+            {
                 f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
                 for n in range(8)
             },

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tensors import aligned_bytes
 from relaxkit.base.tvm_import import import_tvm
@@ -137,6 +138,7 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+@interrupts.kept()
 def _take_apart(given: Any, skimmed: onnx_file.Skimmed | None = None) -> Source:
     if isinstance(given, Source):
         return given

@@ -46,9 +46,11 @@ class SessionWithFallback(InferenceSession):
         warnings.warn(f"relaxkit leaves {name} to ONNX Runtime: {reason}", RuntimeWarning, stacklevel=3)
         self._theirs, self._providers = theirs, theirs.get_providers()
 
-    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> list[Any]:
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None, **options: Any) -> list[Any]:
         if self._theirs is not None:
             return self._theirs.run(output_names, input_feed, run_options)
+        if options:  # A timeout says nothing against the model.
+            return session.InferenceSession.run(self, output_names, input_feed, run_options, **options)
         try:
             return super().run(output_names, input_feed, run_options)
         except RelaxkitError as error:

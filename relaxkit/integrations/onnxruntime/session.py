@@ -115,9 +115,17 @@ class InferenceSession:
         return {provider: {} for provider in self._providers}
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
     ) -> list[Any]:
-        """The named outputs, or all of them for None or an empty list."""
+        """The named outputs, or all of them for None or an empty list. `timeout` is as for `Model.run`."""
+        if timeout is not None:
+            with stopping.after(timeout):
+                return InferenceSession.run(self, output_names, input_feed, run_options)
         if output_names and (
             isinstance(output_names, str) or not self._positions.keys() >= set(output_names)
         ):

@@ -10,6 +10,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
 import relaxkit
 from relaxkit.api import model
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.options import Options
 from relaxkit.integrations.torch.graphs import Graph, Reporter, Settings
@@ -52,6 +53,7 @@ def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
     return Settings(bool(freeze), bool(strict), options | passes)
 
 
+@interrupts.kept()
 def compile_graph(
     graph: Any,
     example_inputs: Sequence[Any],

@@ -15,7 +15,9 @@
 #define ALIGNMENT ((size_t)64)
 #define HUGE_PAGE ((size_t)2 << 20)
 #define CHUNK ((size_t)256 << 20) /* Address space; a page is resident only once it is touched. */
+#define UNASKED ((size_t)16 << 20) /* The heap may grow by this much between two looks at the limits. */
 #define TOO_LARGE ((size_t)1 << 46)
+#define READ_IF_COND "vm.builtin.read_if_cond"
 #define STRING(text) #text
 #define SYMBOL(prefix, name) STRING(prefix) name
 
@@ -38,8 +40,11 @@ static Hole* holes; /* In address order; two never touch. */
 static size_t hole_count, hole_capacity, piece_count; /* Pieces are blocks and chunks. */
 static int trimmed; /* Nothing has run since the last trim, so a freed block is not worth keeping. */
 static int32_t storage_type;
+static TVMFFIObjectHandle stock_read_if_cond;
+static size_t held, granted; /* Bytes in blocks, and how many the system was last seen to have room for. */
+static double (*room)(void);
 
-int pool_must_stop(void);
+int pool_between_kernels(void);
 
 static size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
@@ -50,6 +55,7 @@ static void release_pages(Hole hole) {
 }
 
 static void release_holes(void) {
+  granted = held;
   for (size_t at = 0; at < hole_count; at++) release_pages(holes[at]);
 }
 
@@ -104,13 +110,29 @@ static Storage* first_fit(size_t bytes) {
   return NULL;
 }
 
+/* Python gives the function that says how many more bytes the process can touch. */
+void relaxkit_limit(double (*function)(void)) { room = function; }
+
+/* Call it with the lock, which it lets go while Python runs. */
+static int has_room(size_t bytes) {
+  if (!room || held + bytes <= granted + UNASKED) return 1;
+  size_t growth = held + bytes - (granted > held ? granted : held);
+  pthread_mutex_unlock(&lock);
+  int fits = (double)(growth + UNASKED) <= room();
+  pthread_mutex_lock(&lock);
+  if (fits) granted = held + bytes;
+  return fits;
+}
+
 __attribute__((visibility("hidden"))) void* heap_take(size_t bytes) {
   Storage* block = NULL;
   if (bytes < TOO_LARGE) {
     size_t whole = sizeof(Storage) + round_up(bytes, ALIGNMENT);
     pthread_mutex_lock(&lock);
     trimmed = 0;
-    if (reserve_holes() && !(block = first_fit(whole)) && add_chunk(whole)) block = first_fit(whole);
+    if (has_room(bytes) && reserve_holes() && !(block = first_fit(whole)) && add_chunk(whole))
+      block = first_fit(whole);
+    if (block) held += bytes;
     pthread_mutex_unlock(&lock);
   }
   if (!block) {
@@ -125,7 +147,7 @@ __attribute__((visibility("hidden"))) void heap_give(void* data) {
   Storage* block = (Storage*)data - 1;
   Hole hole = {(uintptr_t)block, (uintptr_t)data + round_up(block->bytes, ALIGNMENT)};
   pthread_mutex_lock(&lock);
-  piece_count--;
+  piece_count--, held -= block->bytes;
   add_hole(hole);
   pthread_mutex_unlock(&lock);
 }
@@ -140,7 +162,7 @@ int alloc_storage(void*, const TVMFFIAny*, int32_t, TVMFFIAny*) __asm__(
 
 int alloc_storage(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
   (void)self, (void)count; /* The arguments are the VM, shape, device, dtype and scope. */
-  if (pool_must_stop()) return -1; /* This comes before every kernel. */
+  if (pool_between_kernels()) return -1; /* This comes before every kernel. */
   const TVMFFIShapeCell* shape = (const TVMFFIShapeCell*)(args[1].v_obj + 1);
   size_t bytes = ((size_t)args[3].v_dtype.bits * args[3].v_dtype.lanes + 7) / 8;
   for (size_t axis = 0; axis < shape->size; axis++) {
@@ -153,6 +175,15 @@ int alloc_storage(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* r
   storage->object = (TVMFFIObject){one_strong_and_one_weak, storage_type, .deleter = delete_storage};
   *result = (TVMFFIAny){.type_index = storage_type, .v_obj = &storage->object};
   return 0;
+}
+
+/* A loop need not allocate, but each of its turns comes by here. */
+int read_if_cond(void*, TVMFFIAny*, int32_t, TVMFFIAny*) __asm__(
+    SYMBOL(__USER_LABEL_PREFIX__, "__tvm_ffi_" READ_IF_COND));
+
+int read_if_cond(void* self, TVMFFIAny* args, int32_t count, TVMFFIAny* result) {
+  (void)self;
+  return pool_between_kernels() ? -1 : TVMFFIFunctionCall(stock_read_if_cond, args, count, result);
 }
 
 /* Hand the pages that no tensor uses back to the system. */
@@ -168,5 +199,6 @@ static void let_go(void) { pthread_mutex_unlock(&lock); }
 
 __attribute__((constructor)) static void start(void) {
   TVMFFITypeKeyToIndex(&(TVMFFIByteArray){"vm.Storage", strlen("vm.Storage")}, &storage_type);
+  TVMFFIFunctionGetGlobal(&(TVMFFIByteArray){READ_IF_COND, strlen(READ_IF_COND)}, &stock_read_if_cond);
   pthread_atfork(hold, let_go, let_go);
 }

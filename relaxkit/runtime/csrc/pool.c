@@ -2,7 +2,7 @@
  *
  * TVM's own pool belongs to the calling thread, pins it, spins for 180 ms after a call, hangs after
  * fork and drops errors when it has one thread. Here a run hires workers at its first launch and
- * keeps them to its end; runs wait their turn when the cores are taken.
+ * keeps them to its end, or for one turn if others are waiting for the cores.
  *
  * Each thread starts on its own share of a loop, and then takes what its neighbours have not reached
  * from the far end of theirs: cores differ in speed from one moment to the next.
@@ -17,12 +17,16 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <tvm/ffi/c_api.h>
+#include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/runtime/c_backend_api.h>
 
 enum {
   LINGER_NS = 2000000,   /* A worker stays awake this long after a run, for the next one. */
+  TURN_NS = 50000000,    /* Most calls end in one turn, so those that wait hold no tensors yet. */
+  SIGNAL_NS = 100000000, /* Between two looks for signals, each of which may wait for Python's lock. */
   SPINS_PER_YIELD = 512, /* Tens of microseconds: other processes still get the core. */
   STACK_BYTES = 8 << 20, /* As much as a main thread has; kernels keep tiles on the stack. */
   TASKS_PER_THREAD = 32, /* Finer tasks balance better, and each costs some tens of nanoseconds. */
@@ -45,6 +49,17 @@ typedef struct {
   atomic_uintptr_t start, bytes, stride, streams;
 } Errand;
 
+#ifdef __linux__
+typedef cpu_set_t Cpus;
+#define read_cpus(cpus) sched_getaffinity(0, sizeof(Cpus), cpus)
+#define move_to_cpus(thread, cpus) pthread_setaffinity_np(thread, sizeof(Cpus), cpus)
+#else
+typedef int Cpus;
+#define read_cpus(cpus) (-1)
+#define move_to_cpus(thread, cpus) (-1)
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
 typedef struct Worker {
   /* One cache line, which is all that moves between two cores in a launch. */
   _Alignas(128) atomic_int state;
@@ -60,6 +75,8 @@ typedef struct Worker {
   _Alignas(128) int asleep;
   pthread_cond_t wake;
   struct Worker* next;
+  pthread_t thread;
+  Cpus cpus; /* Those of the last thread that hired it. */
 } Worker;
 
 typedef struct {
@@ -67,6 +84,7 @@ typedef struct {
   int threads, cores, members; /* There are no members until the run is admitted. */
   int64_t iterations;          /* Of the next launch, where the kernel has said. */
   int matrices;                /* Announced so far. */
+  int64_t turn_end, next_look; /* For signals: 0 before the first kernel, and -1 for never. */
   Weights upcoming;
   int* barrier;
 } Run;
@@ -75,7 +93,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t turn = PTHREAD_COND_INITIALIZER;
 static Worker* workers;
 static int busy_cores;
-static unsigned tickets, serving;
+static atomic_uint tickets, serving;
+static pthread_t main_thread; /* Python runs its signal handlers there. */
 static _Thread_local Run* current;
 static _Thread_local int in_task;
 static _Thread_local atomic_int stop;
@@ -88,14 +107,14 @@ static void spin(unsigned* count) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
-  __asm__ volatile("yield");
+  __asm__ volatile("isb"); /* On most cores `yield` takes no time. */
 #endif
   if (++*count % SPINS_PER_YIELD == 0) sched_yield();
 }
 
-static int64_t now_ns(void) {
+static int64_t now_ns(clockid_t clock) {
   struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
 }
 
@@ -155,8 +174,8 @@ static void* work(void* argument) {
     if (run_errand(&self->errand, &fetched, &fetch_end)) continue;
     spin(&spins);
     if (spins % SPINS_PER_YIELD || atomic_load(&self->hired)) continue;
-    if (!idle_since) idle_since = now_ns();
-    if (now_ns() - idle_since < LINGER_NS) continue;
+    if (!idle_since) idle_since = now_ns(CLOCK_MONOTONIC);
+    if (now_ns(CLOCK_MONOTONIC) - idle_since < LINGER_NS) continue;
     pthread_mutex_lock(&lock);
     self->asleep = !self->hired;
     while (self->asleep) pthread_cond_wait(&self->wake, &lock);
@@ -171,7 +190,6 @@ static Worker* new_worker(void) {
   if (!worker) return NULL;
   *worker = (Worker){.state = IDLE};
   pthread_cond_init(&worker->wake, NULL);
-  pthread_t thread;
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -179,7 +197,7 @@ static Worker* new_worker(void) {
   sigfillset(&all);
   sigdelset(&all, SIGSEGV), sigdelset(&all, SIGBUS), sigdelset(&all, SIGFPE), sigdelset(&all, SIGILL);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  int failed = pthread_create(&thread, &attributes, work, worker);
+  int failed = pthread_create(&worker->thread, &attributes, work, worker);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
   if (!failed) return worker;
@@ -189,6 +207,8 @@ static Worker* new_worker(void) {
 
 /* Wait for cores, first come first served. The oldest free workers are the likeliest to be awake. */
 static void admit(Run* run) {
+  Cpus cpus;
+  int has_cpus = run->threads > 1 && !read_cpus(&cpus);
   pthread_mutex_lock(&lock);
   unsigned ticket = tickets++;
   while (ticket != serving || (busy_cores && busy_cores + run->threads > run->cores))
@@ -196,10 +216,13 @@ static void admit(Run* run) {
   busy_cores += run->threads;
   if (++serving != tickets) pthread_cond_broadcast(&turn);
   run->caller.teammate = &run->caller, run->members = 1;
+  run->turn_end = now_ns(CLOCK_MONOTONIC_COARSE) + TURN_NS;
   for (Worker** place = &workers; run->members < run->threads; place = &(*place)->next) {
     if (!*place && !(*place = new_worker())) break;
     Worker* worker = *place;
     if (worker->hired) continue;
+    if (has_cpus && memcmp(&cpus, &worker->cpus, sizeof cpus) && !move_to_cpus(worker->thread, &cpus))
+      worker->cpus = cpus;
     worker->hired = 1;
     worker->teammate = run->caller.teammate;
     run->caller.teammate = worker, run->members++;
@@ -212,7 +235,7 @@ static void dismiss(Run* run) {
   pthread_mutex_lock(&lock);
   for (Worker* worker = run->caller.teammate; worker != &run->caller; worker = worker->teammate)
     worker->hired = 0;
-  busy_cores -= run->threads;
+  busy_cores -= run->threads, run->members = 0;
   if (serving != tickets) pthread_cond_broadcast(&turn);
   pthread_mutex_unlock(&lock);
 }
@@ -220,9 +243,24 @@ static void dismiss(Run* run) {
 /* Another thread sets this to end the calling thread's run. */
 atomic_int* relaxkit_stop_flag(void) { return &stop; }
 
-__attribute__((visibility("hidden"))) int pool_must_stop(void) {
-  if (!atomic_load_explicit(&stop, memory_order_relaxed)) return 0;
-  TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the run was stopped");
+void relaxkit_main_thread(pthread_t thread) { main_thread = thread; }
+
+/* Let waiting runs have the cores, and Python its signals. Nonzero if the run must end. */
+__attribute__((visibility("hidden"))) int pool_between_kernels(void) {
+  if (atomic_load_explicit(&stop, memory_order_relaxed)) {
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the run was stopped");
+    return 1;
+  }
+  Run* run = current;
+  if (!run || in_task) return 0;
+  int64_t now = now_ns(CLOCK_MONOTONIC_COARSE);
+  if (run->members && now >= run->turn_end && serving != tickets) dismiss(run);
+  if (!run->next_look) run->next_look = pthread_equal(pthread_self(), main_thread) ? now + SIGNAL_NS : -1;
+  if (run->next_look < 0 || now < run->next_look) return 0;
+  run->next_look = now + SIGNAL_NS;
+  if (run->members) dismiss(run); /* A handler may wait for another run, or fork. */
+  if (!TVMFFIEnvCheckSignals()) return 0;
+  TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");
   return 1;
 }
 
@@ -336,8 +374,8 @@ int relaxkit_adopt(const char* path) {
 static void start_afresh(void) {
   pthread_mutex_init(&lock, NULL);
   pthread_cond_init(&turn, NULL);
-  workers = NULL;
-  busy_cores = tickets = serving = 0;
+  workers = NULL, main_thread = pthread_self();
+  busy_cores = 0, tickets = 0, serving = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, start_afresh); }
