@@ -50,7 +50,8 @@ def test_blocks_are_found_and_skipped():
     "page", [p for p in PAGES if "```python" in p.read_text("utf-8")], ids=lambda page: page.name
 )
 def test_code_runs(page, tmp_path):
-    onnx.save(mlp(), tmp_path / "model.onnx")
+    if page.name != "README.md":  # Its example needs nothing.
+        onnx.save(mlp(), tmp_path / "model.onnx")
     # A file, because TVMScript reads a function's source; a process, because pages register kernels.
     (tmp_path / "page.py").write_text(script := script_of(page.read_text("utf-8")), "utf-8")
     environment = environment_for(script)

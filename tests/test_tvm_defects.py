@@ -286,3 +286,8 @@ def test_the_manual_lists_every_test():
     page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text("utf-8")
     listed = set(re.findall(r"`(test_\w+)`", page)) | {"test_the_manual_lists_every_test"}
     assert listed == {name for name in globals() if name.startswith("test_")}
+
+
+def test_ranges_become_constants():
+    mod = relax.transform.LegalizeOps()(relax_module(lambda _: relax.op.arange(100_000, dtype="int64")))
+    assert len(mod.functions) == 1 and "arange" not in mod.script()
