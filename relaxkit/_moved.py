@@ -60,7 +60,7 @@ _MODULES = {
     "runtime.variants": ["api.variants"],
     "target": ["base.target", "runtime.devices"],
     "tir_kernels.cpu.arithmetic": ["tir_kernels.formats.bfloat16", "tir_kernels.formats.int8"],
-    "tir_kernels.cpu.blockwise": ["tir_kernels.formats.int8_blocks"],
+    "tir_kernels.cpu.blockwise": ["tir_kernels.formats.int8_blocks", "tir_kernels.formats.blockwise"],
     "tir_kernels.cpu.writer": ["tir_kernels.cpu.tail"],
     "torch_backend": ["integrations.torch.backend"],
     "tvm_import": ["base.tvm_import"],

@@ -57,7 +57,7 @@ def test_subroutines_stay_private():
     ("target", "options", "message"),
     [
         (HOST, {"disable": ["FuseLiner"]}, "cannot disable 'FuseLiner'.*FuseLinear"),
-        (HOST, {"precision": "int4"}, "precision must be one of float32"),
+        (HOST, {"precision": "int3"}, "precision must be one of float32"),
         (HOST, {"extra_passes": [relaxkit.passes.FuseFMA]}, "must be called"),
         ("opencl", {}, "llvm and cuda"),
         ("nonsense", {}, "not a TVM target"),

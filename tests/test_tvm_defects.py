@@ -289,5 +289,5 @@ def test_the_manual_lists_every_test():
 
 
 def test_ranges_become_constants():
-    mod = relax.transform.LegalizeOps()(relax_module(lambda _: relax.op.arange(100_000, dtype="int64")))
+    mod = relax.transform.LegalizeOps()(relax_module(lambda _: op.arange(100_000, dtype="int64")))
     assert len(mod.functions) == 1 and "arange" not in mod.script()

@@ -140,9 +140,8 @@ def test_damage_that_only_saving_meets_is_not_kept(builds, cache_folder, tmp_pat
     relaxkit.compile(adder(1))
     (entry,) = entries(cache_folder)
     entry.write_bytes(entry.read_bytes().replace(b"relaxkit.tensor", b"relaxkit.broken"))
-    with pytest.raises(relaxkit.RelaxkitError, match="compile the model again"):
-        relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
     relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
+    assert b"relaxkit.broken" not in entry.read_bytes() + (tmp_path / "model.rkx").read_bytes()
 
 
 def test_a_folder_that_cannot_be_written(builds, cache_folder):

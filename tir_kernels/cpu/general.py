@@ -11,7 +11,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
-from relaxkit.tir_kernels.cpu.loop_rewrites import finish_loops
+from relaxkit.tir_kernels.cpu.loop_rewrites import finish_loops, with_wrapping_kept
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.dims import as_dim, find_all, is_static, product, same
 from relaxkit.tir_kernels.exact import with_exact_values
@@ -36,7 +36,9 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
     except tvm.error.InternalError:  # Its analyses fail on extents such as 0, or 3 - max(a - b, 0).
         scheduled = func
     scheduled = scheduled.with_body(without_library_calls(with_exact_values(scheduled).body))
-    return scheduled.with_attr("tirx.noalias", bool(func.attrs.get("tirx.noalias", False)))
+    return with_wrapping_kept(scheduled).with_attr(
+        "tirx.noalias", bool(func.attrs.get("tirx.noalias", False))
+    )
 
 
 def _scheduled(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:

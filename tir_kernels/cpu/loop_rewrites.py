@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from relaxkit.tir_kernels.cpu.loops import SMALL_WORK, is_large, serial_twin
+from relaxkit.tir_kernels.cpu.loops import SMALL_WORK, is_large, prefetch, serial_twin
 from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, product, simplify
 from relaxkit.tir_kernels.script import KERNEL_ATTRS
 
@@ -111,3 +111,34 @@ def _iterations(stmt: tirx.Stmt) -> Dim:
     if isinstance(stmt, tirx.SeqStmt):
         return sum(map(_iterations, stmt.seq))
     return 1
+
+
+def with_wrapping_kept(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """LLVM 22 may vectorize a loop as if `i % 16` were `i`. A prefetch in the loop keeps it from trying."""
+
+    def guard(loop: tirx.For) -> tirx.Stmt:
+        # TVM leaves a vector loop with a branch to LLVM too.
+        branches = (
+            getattr(call.op, "name", "").endswith("if_then_else") for call in find_all(loop, tvm.ir.Call)
+        )
+        if find_all(loop.body, tirx.For) or (loop.kind == tirx.ForKind.VECTORIZED and not any(branches)):
+            return loop
+        moving = {loop.loop_var}
+        for realize in find_all(loop.body, s_tir.SBlockRealize):
+            pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+            moving |= {axis.var for axis, value in pairs if loop.loop_var in set(find_all(value, tirx.Var))}
+        if not any(
+            isinstance(rest.b, tirx.IntImm)
+            and rest.b.value.bit_count() == 1
+            and moving & set(find_all(rest.a, tirx.Var))
+            for load in find_all(loop.body, tvm.ir.TensorLoad)
+            for rest in find_all(list(load.indices), (tirx.FloorMod, tirx.Mod))
+        ):
+            return loop
+        return tvm_ffi.structural_map(loop, (tirx.BufferStore, _after_a_prefetch))
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tirx.For, guard)))
+
+
+def _after_a_prefetch(store: tirx.BufferStore) -> tirx.Stmt:
+    return tirx.stmt_seq(tirx.Evaluate(prefetch(store.buffer[tuple(store.indices)], for_writing=True)), store)
