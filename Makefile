@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow bench programs
+.PHONY: demo test test-slow bench programs gpu-kit
 
 demo: .venv/.base
 	$(BIN)/relaxkit demo
@@ -23,6 +23,9 @@ bench: .venv/.bench .venv/.export
 programs: .venv-programs/.done
 	.venv-programs/bin/pytest -q -m slow -o faulthandler_timeout=0 tests/runtime/test_replacement.py
 	.venv-programs/bin/python -m benchmarks.programs
+
+gpu-kit: .venv/.test
+	$(BIN)/python -m benchmarks.gpu_kit gpu-kit
 
 .venv-programs/.done: pyproject.toml
 	$(PYTHON) -m venv .venv-programs

@@ -1,13 +1,17 @@
 """The CUDA kernels and the suite on a GPU, beside stock TVM with dlight and, if it is installed, PyTorch.
 
-Inputs and outputs stay on the GPU. Stock TVM gets fixed shapes, and PyTorch computes without TF32.
+Inputs and outputs stay on the GPU. Stock TVM gets the kernels alone, with fixed shapes.
+PyTorch computes without TF32.
 """
 
 import argparse
+import dataclasses
 import functools
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +22,8 @@ from tvm import relax
 import relaxkit
 from benchmarks import peers
 from benchmarks.kernels import _model, _random
-from benchmarks.suite import SUITE, model_path
-from benchmarks.timing import checked_error, interleaved, report
+from benchmarks.suite import SUITE
+from benchmarks.timing import checked_error, interleaved, report, save
 from relaxkit.runtime.devices import cuda
 
 Arrays = dict[str, np.ndarray]
@@ -111,33 +115,48 @@ def kernel_cases(side: int) -> Iterator[Case]:
     )
 
 
-def model_cases() -> Iterator[Case]:
+def model_cases(folder: Path) -> Iterator[Case]:
+    """With random weights. Each is exported only when its turn comes."""
+
     @functools.cache
-    def module(name: str, device: Any) -> Any:
-        from benchmarks.exports import EXPORTS
+    def module(name: str) -> Any:
+        from benchmarks.exports import UNTRAINED, export
 
-        return EXPORTS[name].make().eval().to(device)
+        made = UNTRAINED[name].make()
+        export(str(folder / f"{name}.onnx"), dataclasses.replace(UNTRAINED[name], make=lambda: made))
+        return made.eval()
 
+    def exported(name: str) -> Path:
+        module(name)
+        return folder / f"{name}.onnx"
+
+    def in_torch(name: str, _: Any, *inputs: Any) -> Any:
+        return placed(name, inputs[0].device)(*inputs)
+
+    placed = functools.cache(lambda name, device: module(name).to(device))
     for case in SUITE:
-        in_torch = functools.partial(
-            lambda name, t, *inputs: module(name, inputs[0].device)(*inputs), case.model
+        inputs = {name: x for name, x in case.inputs().items() if name != "token_type_ids"}
+        yield Case(
+            case.title,
+            functools.partial(exported, case.model),
+            inputs,
+            functools.partial(in_torch, case.model),
         )
-        yield Case(case.title, model_path(case.model), case.inputs(), in_torch)
 
 
-def _in_tvm(case: Case, stock: bool) -> Callable[[], Any]:
+def _in_relaxkit(source: Any, case: Case) -> Callable[[], Any]:
+    model = relaxkit.compile(source, "cuda", case.precision)
+    inputs = {name: tvm.runtime.tensor(array, tvm.cuda()) for name, array in case.inputs.items()}
+    return lambda: model.run(inputs, keep_on_device=True)[0]
+
+
+def _in_stock_tvm(case: Case) -> Callable[[], Any]:
     device = cuda.Cuda().open()
     arch = "sm_" + device.compute_version.replace(".", "")
     target = tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
-    shapes = {name: array.shape for name, array in case.inputs.items()}
-    module = relaxkit.from_onnx(case.model, shapes=shapes if stock else None)
-    pipeline = (
-        relax.get_default_pipeline(target)
-        if stock
-        else relaxkit.get_pipeline(target, precision=case.precision)
-    )
+    module = relaxkit.from_onnx(case.model, shapes={name: x.shape for name, x in case.inputs.items()})
     with cuda.compiling_on_load(), target:
-        built = relax.build(module, target, relax_pipeline=pipeline)
+        built = relax.build(module, target, relax_pipeline=relax.get_default_pipeline(target))
     tensors = [tvm.runtime.tensor(array, device) for array in case.inputs.values()]
     return functools.partial(relax.VirtualMachine(built, device)["main"], *tensors)
 
@@ -153,29 +172,29 @@ def _in_torch(case: Case, device: str) -> Callable[[], Any]:
 
 
 def _seconds(calls: dict[str, Callable[[], Any]], args: argparse.Namespace) -> dict[str, float]:
-    """Several calls are queued before each wait. PyTorch and TVM both use the default stream."""
+    """Each call is waited for, as `Model.run` does by itself. All use the default stream."""
 
-    def queued(call: Callable[[], Any]) -> None:
-        for _ in range(args.queue):
-            call()
+    def finished(call: Callable[[], Any]) -> None:
+        call()
         tvm.cuda().sync()
 
-    batches = {name: functools.partial(queued, call) for name, call in calls.items()}
-    return {name: time / args.queue for name, time in interleaved(batches, args.rounds, args.seconds).items()}
+    waited = {name: functools.partial(finished, call) for name, call in calls.items()}
+    return interleaved(waited, args.rounds, args.round_seconds, settle=0)
 
 
 def measure(case: Case, args: argparse.Namespace) -> dict[str, Any]:
-    calls = {"relaxkit": _in_tvm(case, stock=False), "dlight": _in_tvm(case, stock=True)}
-    calls |= {"PyTorch": _in_torch(case, args.torch)} if args.torch else {}
     is_kernel = isinstance(case.model, onnx.ModelProto)
-    wanted = peers.onnxruntime(case.model.SerializeToString() if is_kernel else case.model, 0)(case.inputs)
+    source = case.model.SerializeToString() if is_kernel else case.model()
+    calls = {"relaxkit": _in_relaxkit(source, case), **({"dlight": _in_stock_tvm(case)} if is_kernel else {})}
+    calls |= {"PyTorch": _in_torch(case, args.torch)} if args.torch else {}
+    wanted = peers.onnxruntime(source, 0)(case.inputs)
     for name, call in calls.items():
         result = call().float().cpu() if name == "PyTorch" else call()
         checked_error(f"{case.title} in {name}", result.numpy(), wanted, _LIMITS[case.precision])
     # A copy that moves as many bytes as the case must, as the measure of the memory's bandwidth.
     moved = wanted.nbytes + sum(array.nbytes for array in case.inputs.values())
-    source, copy = (tvm.runtime.empty((moved // 2,), "uint8", tvm.cuda()) for _ in range(2))
-    seconds = _seconds(calls | {"copy": lambda: source.copyto(copy)}, args)
+    original, copy = (tvm.runtime.empty((moved // 2,), "uint8", tvm.cuda()) for _ in range(2))
+    seconds = _seconds(calls | {"copy": lambda: original.copyto(copy)}, args)
     ours = seconds["relaxkit"]
     row = {"Case": case.title, "relaxkit (µs)": ours * 1e6}
     row |= {f"× {name}": seconds[name] / ours for name in calls if name != "relaxkit"}
@@ -198,15 +217,24 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--side", type=int, default=4096, help="of the kernels' matrices")
     parser.add_argument("--no-models", action="store_true")
     parser.add_argument("--torch", default=_torch_device(), help="PyTorch's device, or '' to leave it out")
-    parser.add_argument("--queue", type=int, default=20, help="calls between two waits for the GPU")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.2, help="for each runtime in each round")
+    parser.add_argument("--round-seconds", type=float, default=0.05, help="for each runtime in each round")
     args = parser.parse_args(argv)
     if reason := cuda.obstacle():
         raise SystemExit(f"this benchmark needs a GPU; {reason}")
-    cases = [*kernel_cases(args.side), *(() if args.no_models else model_cases())]
-    rows = [measure(case, args) for case in cases if any(word in case.title for word in args.only)]
+    rows: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        for case in (*kernel_cases(args.side), *(() if args.no_models else model_cases(Path(folder)))):
+            if any(word in case.title for word in args.only):
+                try:
+                    rows.append(measure(case, args))
+                except (Exception, SystemExit) as error:  # The GPU's time is short, so the others go on.
+                    rows.append({"Case": case.title, "Failure": f"{type(error).__name__}: {error}"})
+                print(rows[-1], flush=True)
+                save("cuda-speed", rows, gpu=tvm.cuda().device_name, side=args.side)
     report("cuda-speed", rows, gpu=tvm.cuda().device_name, side=args.side)
+    if failed := [row["Case"] for row in rows if "Failure" in row]:
+        raise SystemExit(f"these failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

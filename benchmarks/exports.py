@@ -117,6 +117,19 @@ EXPORTS = {
     ),
 }
 
+_MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+# The suite's architectures, for a machine that can neither download nor, perhaps, use the newer exporter.
+UNTRAINED = {
+    "minilm": Export(lambda: Encoder(hf.BertModel(hf.BertConfig(**_MINILM))), "text", dynamo=False),
+    "distilgpt2": Export(
+        lambda: FirstOutput(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6)), use_cache=False),
+        "tokens",
+        dynamo=False,
+    ),
+    "vit": Export(lambda: _untrained(hf.ViTConfig(num_labels=1000)), _IMAGE, dynamo=False),
+    "resnet50": Export(lambda: _untrained(hf.ResNetConfig(num_labels=1000)), _IMAGE, dynamo=False),
+}
+
 
 def export_decoder(path: str, module: DecoderWithPast) -> None:
     config = module.model.config

@@ -1,6 +1,7 @@
 """Timing several runtimes fairly, and reporting the result."""
 
 import json
+import os
 import platform
 import statistics
 import time
@@ -13,7 +14,7 @@ import numpy as np
 
 # Longer than any of the runtimes lets its idle workers spin.
 _SETTLE_SECONDS = 0.25
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(os.environ.get("RELAXKIT_RESULTS") or Path(__file__).parent / "results")
 
 
 def interleaved(
@@ -61,6 +62,10 @@ def report(name: str, rows: Sequence[Mapping[str, Any]], **summary: Any) -> None
             print(f"\n| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
         print(f"| {' | '.join(map(_cell, row.values()))} |")
     print("", *(f"{key}: {_cell(value)}" for key, value in summary.items()), sep="\n")
+    save(name, rows, **summary)
+
+
+def save(name: str, rows: Sequence[Mapping[str, Any]], **summary: Any) -> None:
     RESULTS.mkdir(exist_ok=True)
     content = {"machine": _machine(), **summary, "rows": list(rows)}
     (RESULTS / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")

@@ -46,6 +46,8 @@ _OWN: dict[str, list[tuple[Lowering, list[str]]]] = {
         (others.lower_rope, ["rope"]),
         (others.lower_norm, ["norm"]),
         (others.lower_softmax, ["softmax"]),
+        (others.lower_log_softmax, ["log_softmax_of_rows"]),
+        (others.lower_scatter, ["scatter_elements", "scatter_nd"]),
         (others.lower_scan, ["cumsum", "cumprod"]),
         (others.lower_elementwise, ["add", "ewise_fma"]),
     ],

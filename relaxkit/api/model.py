@@ -75,24 +75,27 @@ class Model:
             f"<relaxkit.Model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
         )
 
-    def run(self, inputs: Mapping[str, Any], *, timeout: float | None = None) -> list[Any]:
+    def run(
+        self, inputs: Mapping[str, Any], *, timeout: float | None = None, keep_on_device: bool = False
+    ) -> list[Any]:
         """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order.
 
         An output that is a sequence is a list of arrays. After `timeout` seconds, the call raises at its next
-        kernel, with an error that is also a `TimeoutError`.
+        kernel, with an error that is also a `TimeoutError`. With `keep_on_device`,
+        a GPU's results stay there, as finished tensors that offer DLPack.
         """
         if timeout is not None:
             with stopping.after(timeout):
-                return self.run(inputs)
+                return self.run(inputs, keep_on_device=keep_on_device)
         if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
             program = self._compiled.loaded or self._variants.first().program()
             try:
                 if len(program.inputs) == len(self._inputs):
-                    return program.run(inputs)
+                    return program.run(inputs, keep_on_device)
             except RelaxkitError as error:
                 if not self._variants.could_serve(error):
                     raise
-        outputs = self._variants.run(inputs, self._draws.next)
+        outputs = self._variants.run(inputs, self._draws.next, keep_on_device and not self._gives_lists)
         self._is_direct &= not self._variants.is_general
         return _with_lists(outputs, self._outputs) if self._gives_lists else outputs
 

@@ -99,7 +99,9 @@ class Variants:
         """Whether a program failed on something that it takes for granted, and ONNX does not."""
         return bool(self._hint and (isinstance(error, NamesDisagree) or self._hint in str(error)))
 
-    def run(self, inputs: Mapping[str, Any], extra: Callable[[], Mapping[str, Any]]) -> list[np.ndarray]:
+    def run(
+        self, inputs: Mapping[str, Any], extra: Callable[[], Mapping[str, Any]], keep_on_device: bool = False
+    ) -> list[Any]:
         """Run the least general program that takes these inputs. Some programs take `extra` ones too."""
         arrays, disagreeing = self._checked(inputs)
         if disagreeing - self._loosened:
@@ -111,7 +113,7 @@ class Variants:
         while True:
             try:
                 program = self._program_for(arrays, loosened, stretched)
-                outputs = program.run(self._feed(program, arrays, extra))
+                outputs = program.run(self._feed(program, arrays, extra), keep_on_device)
             except RelaxkitError as error:
                 size = (
                     str(error).rpartition(f" {self._hint}")[0].rpartition(", but ")[2].removesuffix(" is 1")

@@ -61,7 +61,7 @@ def reinterpret(tensor: Any, shape: Sequence[int], dtype: str) -> Any:
 def borrow(array: np.ndarray) -> Any:
     """A tensor over the memory of a contiguous array."""
     if not array.size:  # NumPy gives it strides that kernels refuse.
-        return _allocate(tvm_ffi.Shape(array.shape), tvm_ffi.dtype(array.dtype.name), CPU, None)
+        return empty(CPU, array.shape, array.dtype.name)
     if array.dtype.isbuiltin == 1:
         # The older protocol, which tvm_ffi asks for, cannot export a read-only array.
         return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
@@ -69,12 +69,19 @@ def borrow(array: np.ndarray) -> Any:
     return reinterpret(borrow(array.reshape(-1).view(np.uint8)), array.shape, array.dtype.name)
 
 
+def empty(device: Any, shape: Sequence[int], dtype: Any) -> Any:
+    return _allocate(tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), device, None)
+
+
+def copy_into(place: Any, tensor: Any) -> Any:
+    if 0 not in tensor.shape:
+        _copy(tensor, place)
+    return place
+
+
 def copy_to(device: Any, tensor: Any) -> Any:
     """A copy of `tensor` on `device`."""
-    copy = _allocate(tvm_ffi.Shape(tensor.shape), tensor.dtype, device, None)
-    if 0 not in tensor.shape:
-        _copy(tensor, copy)
-    return copy
+    return copy_into(empty(device, tensor.shape, tensor.dtype), tensor)
 
 
 def as_bytes(tensor: Any) -> np.ndarray:

@@ -81,7 +81,7 @@ def _stages(
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
-            PlanMemory(),
+            PlanMemory(in_classes=not device_of(target).is_host),
             relax.transform.LowerRuntimeBuiltin(),
             relax.transform.ComputePrimValue(),
             relax.transform.VMShapeLower(),

@@ -11,6 +11,7 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec, check_names, check_shape, numpy_dtype
 
 _COPIED_BELOW = 64 << 10  # Copying this many bytes is cheaper than finding out whether it is needed.
+_DEFAULT_CUDA_STREAM = 1  # As DLPack numbers it.
 _KINDS_THAT_FIT = {"b": "b", "i": "biu", "u": "biu"}
 
 
@@ -39,7 +40,11 @@ def _from_dlpack(value: Any) -> Any:
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError):  # It is on a GPU, or has a dtype that NumPy lacks.
-        return tvm_ffi.from_dlpack(value.contiguous() if hasattr(value, "contiguous") else value)
+        value = value.contiguous() if hasattr(value, "contiguous") else value
+        if value.__dlpack_device__()[0] == tvm_ffi.DLDeviceType.kDLCUDA:
+            # Told the stream that will read it, its maker has that stream wait until it is written.
+            value = value.__dlpack__(stream=_DEFAULT_CUDA_STREAM)
+        return tvm_ffi.from_dlpack(value)
 
 
 def to_array(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> Any:
@@ -82,6 +87,7 @@ class Binder:
         self._on_cpu = device == tensors.CPU
         self._needs_alignment = needs_alignment and self._on_cpu
         self._buffers = dict.fromkeys(self._names, tensors.aligned_bytes(0))
+        self._on_device: dict[str, Any] = {}
         # After a call whose inputs were all small: each one's name and copy, and the copies as tensors.
         self._copies: list[tuple[str, np.ndarray]] | None = None
         self._arguments: list[Any] = []
@@ -142,7 +148,14 @@ class Binder:
     def _from_array(self, spec: TensorSpec, array: np.ndarray) -> Any:
         aligned = array.ctypes.data % tensors.ALIGNMENT == 0 if self._needs_alignment else array.flags.aligned
         tensor = tensors.borrow(array if aligned and array.flags.c_contiguous else self._copy(spec, array))
-        return tensor if self._on_cpu else tensors.copy_to(self._device, tensor)
+        return tensor if self._on_cpu else self._upload(spec, tensor, array.nbytes)
+
+    def _upload(self, spec: TensorSpec, tensor: Any, size: int) -> Any:
+        if spec.name not in self._on_device or self._on_device[spec.name].shape[0] < size:
+            self._on_device[spec.name] = tensors.empty(self._device, [max(size, 1) * 3 // 2], "uint8")
+        return tensors.copy_into(
+            tensors.reinterpret(self._on_device[spec.name], tensor.shape, str(tensor.dtype)), tensor
+        )
 
     def _from_tensor(self, spec: TensorSpec, tensor: Any) -> Any:
         """A TVM tensor that is fit for the kernels is passed as it is, so they may update it in place."""

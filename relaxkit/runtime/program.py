@@ -144,7 +144,7 @@ class Program:
             raise RelaxkitError(f"the compiled model could not be started: {error}") from error
         return Binder(self.inputs, self.device, self._needs_alignment), vm[FORGET], vm["main"]
 
-    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+    def run(self, inputs: Mapping[str, Any], keep_on_device: bool = False) -> list[Any]:
         """Check the inputs and return the outputs, which share memory with nothing else."""
         try:
             caller = self._idle.pop()
@@ -156,9 +156,9 @@ class Program:
                 raise SystemExit
             if stopping.conditions:
                 with stopping.watching(self.can_stop):
-                    outputs = self._run(inputs, *caller)
+                    outputs = self._run(inputs, keep_on_device, *caller)
             else:
-                outputs = self._run(inputs, *caller)
+                outputs = self._run(inputs, keep_on_device, *caller)
         except RelaxkitError:
             self._idle.append(caller)
             raise
@@ -168,9 +168,11 @@ class Program:
         finally:
             threads.calls.running.discard(call)
 
-    def _run(self, inputs: Mapping[str, Any], binder: Binder, forget: Any, main: Any) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Mapping[str, Any], stays: bool, binder: Binder, forget: Any, main: Any
+    ) -> list[Any]:
         arguments = binder.bind(inputs)
-        if self._pooled_shapes is not None:
+        if self._pooled_shapes is not None and self.device == tensors.CPU:  # A GPU's sizes come in classes.
             self._bound_stock_pool(self._pooled_shapes, arguments)
         try:
             result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
@@ -179,12 +181,21 @@ class Program:
                 raise
             names = (spec.name for spec in self.inputs)
             raise RelaxkitError(_describe_failure(error, names, arguments)) from error
+        if stays and self.device != tensors.CPU:
+            outputs = list(map(self._on_device, _flatten(result), self._fresh))
+            self.device.sync()
+            return outputs
         if not self._all_plain:
             return list(map(self._to_numpy, _flatten(result), self._fresh))
         arrays = list(map(np.from_dlpack, _flatten(result)))
         for place in self._shared:
             arrays[place] = arrays[place].copy()
         return arrays
+
+    def _on_device(self, value: Any, fresh: bool) -> Any:
+        if not isinstance(value, tvm_ffi.Tensor):
+            return self._to_numpy(value, fresh)
+        return value if fresh and value.device == self.device else tensors.copy_to(self.device, value)
 
     @staticmethod
     def _to_numpy(value: Any, fresh: bool) -> np.ndarray:

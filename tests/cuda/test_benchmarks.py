@@ -50,7 +50,7 @@ def test_nvcc_compiles_the_suite_without_spills(nvcc, model, precision):
 @pytest.mark.parametrize("only", [["softmax", "2 rows"], pytest.param([""], marks=pytest.mark.slow)])
 def test_the_timing_script_checks_results_and_reports(gpu, only, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "RESULTS", tmp_path)
-    cuda_speed.main([*only, "--side=64", "--no-models", "--queue=1", "--rounds=1", "--seconds=0"])
+    cuda_speed.main([*only, "--side=64", "--no-models", "--rounds=1", "--round-seconds=0"])
     rows = json.loads((tmp_path / "cuda-speed.json").read_text())["rows"]
     assert len(rows) >= 3
     assert all(row["× dlight"] > 0 for row in rows)

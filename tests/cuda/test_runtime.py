@@ -40,14 +40,25 @@ def test_device_tensors_are_taken_in_place_through_dlpack(model, gpu):
     class Foreign:
         def __init__(self, array):
             tensor = tvm.runtime.tensor(array, tvm.cuda())
-            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+            self.__dlpack__ = lambda stream=None, **_: streams.append(stream) or tensor.__dlpack__()
+            self.__dlpack_device__ = tensor.__dlpack_device__
 
-    inputs = feed(9)
+    inputs, streams = feed(9), []
     on_device = {"token.ids": tvm.runtime.tensor(inputs["token.ids"], tvm.cuda()), "x": Foreign(inputs["x"])}
     assert_right(model, inputs)
     before = gpu and gpu.bytes_uploaded
     np.testing.assert_allclose(model.run(on_device)[0], expected(inputs), rtol=1e-4, atol=1e-4)
-    assert gpu is None or gpu.bytes_uploaded == before
+    assert (gpu is None or gpu.bytes_uploaded == before) and streams[-1] == 1
+
+
+def test_steady_calls_allocate_nothing_whatever_their_lengths(model, emulator):
+    lengths = np.random.default_rng(0).permutation(20) * 7 + 1
+    for length in lengths:
+        model.run(feed(length))
+    with emulator.tallying() as tally:
+        for length in lengths:
+            assert_right(model, feed(length))
+    assert tally["allocations"] == tally["frees"] == 0
 
 
 def test_a_bad_index_raises_and_the_model_goes_on(model):
@@ -100,3 +111,9 @@ def test_machine_code_is_cached(gpu, cache_folder, monkeypatch, binary_for=cuda.
         binary_for(source[:-1])
     monkeypatch.setattr(cuda, "find_nvcc", lambda: None)
     assert binary_for(source) == first
+
+
+def test_results_can_stay_on_the_device(model):
+    first, second = (model.run(feed(rows), keep_on_device=True)[0] for rows in (3, 4))
+    assert first.__dlpack_device__() == second.__dlpack_device__() == (2, 0)
+    np.testing.assert_allclose(first.numpy(), expected(feed(3)), rtol=1e-4, atol=1e-4)

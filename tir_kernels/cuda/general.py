@@ -6,18 +6,88 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS
 from relaxkit.tir_kernels.dims import as_dim, as_expr, find_all, is_static, least, product
 from relaxkit.tir_kernels.exact import with_exact_values
 
 # dlight gives each result of a reduction a whole block. For windows this small, a thread is enough.
 _SHORT_REDUCTION = 128
+_LONGEST_IN_A_BLOCK, _PARTS, _THREADS = 1 << 14, 128, 256
 
 
 def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """The function, with every statement inside some launch."""
     if not find_all(func.body, tirx.BufferStore):  # It only calls other functions.
         return func
-    return _on_gpu(with_exact_values(_by_dlight(func, target))).with_attr("tirx.is_scheduled", True)
+    condition, spread = _in_two_stages(func)
+    scheduled = _on_gpu(with_exact_values(spread if condition is True else _by_dlight(func, target)))
+    if not isinstance(condition, bool):
+        scheduled = _either(condition, _on_gpu(with_exact_values(spread)), scheduled)
+    return scheduled.with_attr("tirx.is_scheduled", True)
+
+
+def _in_two_stages(func: tirx.PrimFunc) -> tuple[Any, tirx.PrimFunc]:
+    """When a long reduction has too few results to fill the GPU; and a schedule that reduces parts first."""
+    from tvm.s_tir.dlight import normalize_prim_func, try_inline
+
+    if not _has_long_reduction(func):
+        return False, func
+    with contextlib.suppress(Exception):  # Schedule steps raise where they do not apply.
+        plan, condition = s_tir.Schedule(func), False
+        infos = try_inline(plan, normalize_prim_func(plan))
+        # `rfactor` fails beside a block that has no loop.
+        for info in sorted(infos, key=lambda info: "R" in info.dom_kind()):
+            kinds = info.dom_kind()
+            results, length = (product(as_dim(i.dom) for i in info.iters if i.kind == kind) for kind in "SR")
+            needs = [results < ENOUGH_BLOCKS, length > _LONGEST_IN_A_BLOCK]
+            if "R" in kinds and not any(need is False for need in needs):
+                unknown = [need for need in needs if need is not True]
+                own = tirx.all(*unknown) if unknown else True
+                condition = own if condition is False or own is True else condition
+                _reduce_in_parts(plan, info.block_rv, kinds)
+            else:
+                loops = plan.get_loops(info.block_rv) or [plan.add_unit_loop(info.block_rv)]
+                _bind(plan, loops, kinds or "S")
+        return condition, plan.mod["main"]
+    return False, func
+
+
+def _fused(plan: s_tir.Schedule, loops: list[Any], kinds: str) -> list[Any]:
+    """One loop for the results, and one for the reduction if there is one."""
+    groups = [[loop for loop, own in zip(loops, kinds, strict=True) if own == kind] for kind in "SR"]
+    groups[0] = groups[0] or [plan.add_unit_loop(loops[0])]
+    plan.reorder(*groups[0], *groups[1])
+    return [plan.fuse(*group) for group in groups if group]
+
+
+def _bind(plan: s_tir.Schedule, loops: list[Any], kinds: str) -> None:
+    results, *reduction = _fused(plan, loops, kinds)
+    outer, threads = plan.split([results, *reduction][-1], [None, _THREADS])
+    if reduction:
+        plan.reorder(threads, outer)
+    plan.bind(results if reduction else outer, "blockIdx.x")
+    plan.bind(threads, "threadIdx.x")
+
+
+def _reduce_in_parts(plan: s_tir.Schedule, block: Any, kinds: str) -> None:
+    _, reduction = _fused(plan, plan.get_loops(block), kinds)
+    _, part, _ = plan.split(reduction, [None, _PARTS, _THREADS])
+    first = plan.rfactor(part, 0)
+    _bind(plan, plan.get_loops(first), "SRSR")
+    _bind(plan, plan.get_loops(block), "SR")
+
+
+def _either(condition: Any, then: tirx.PrimFunc, otherwise: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Of two schedules of one function. See `skipping_empty` for the loops."""
+
+    taken, roots = condition.astype("int32"), [func.body.block for func in (then, otherwise)]
+    branches = (
+        tirx.For(tirx.Var("if_it_suits", "int32"), 0, turns, tirx.ForKind.SERIAL, root.body)
+        for root, turns in zip(roots, (taken, 1 - taken), strict=True)
+    )
+    buffers = list(dict.fromkeys(buffer for root in roots for buffer in root.alloc_buffers))
+    block = s_tir.SBlock([], [], [], "root", tirx.stmt_seq(*branches), None, buffers)
+    return s_tir.renew_defs(then.with_body(s_tir.SBlockRealize([], True, block)))
 
 
 def skipping_empty(func: tirx.PrimFunc, outputs: int) -> tirx.PrimFunc:

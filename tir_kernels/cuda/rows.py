@@ -27,6 +27,7 @@ from relaxkit.tir_kernels.cuda.threads import (
     wide,
 )
 from relaxkit.tir_kernels.dims import Dim, Shape, as_expr, ceil_div, is_static, most, product
+from relaxkit.tir_kernels.exact import opaque
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import Buffer, Expr, as_module, flat, name_buffers
 from relaxkit.tir_kernels.vector_math import let
@@ -170,15 +171,22 @@ def norm(
     return as_module(main, writer, outputs=1 + keep_sum, without=unused)
 
 
-def softmax(shape: Shape) -> tvm.IRModule:
-    """main(x, out): softmax along the last axis."""
+def softmax(shape: Shape, logarithm: bool = False) -> tvm.IRModule:
+    """main(x, out): softmax along the last axis, or its `logarithm`."""
 
     @T.inline
     def soften(out: Buffer, row: _Row) -> None:
         largest = row.reduce(T.Max, LOWEST, lambda x: x)
-        weight = T.meta_var(row.apply(lambda x: T.exp(x - largest)))
-        scale = 1.0 / row.reduce(T.Add, ZERO, weight)
-        row.write(Writer(NO_EPILOGUE, shape[-1]), out, lambda x: weight(x) * scale)
+        if logarithm:
+            # Apart from the largest terms, or what the small ones add would be lost.
+            rest = row.reduce(T.Add, ZERO, lambda x: T.Select(x == largest, ZERO, T.exp(x - largest)))
+            ties = row.reduce(T.Add, ZERO, lambda x: (x == largest).astype("float32"))
+            shift = T.log1p(opaque(ties - 1.0) + rest)
+            row.write(Writer(NO_EPILOGUE, shape[-1]), out, lambda x: opaque(x - largest) - shift)
+        else:
+            weight = T.meta_var(row.apply(lambda x: T.exp(x - largest)))
+            scale = 1.0 / row.reduce(T.Add, ZERO, weight)
+            row.write(Writer(NO_EPILOGUE, shape[-1]), out, lambda x: weight(x) * scale)
 
     @T.prim_func(s_tir=True)
     def main(x: T.Buffer(shape), out: T.Buffer(shape)) -> None:

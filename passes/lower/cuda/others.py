@@ -1,13 +1,14 @@
-"""Attention, RoPE, norms, softmax, scans and lone elementwise operators on a GPU."""
+"""Attention, RoPE, norms, softmax, scans, scatters and lone elementwise operators on a GPU."""
 
 from tvm import relax
 
 from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.core.views import whole
 from relaxkit.passes.lower.common.elementwise import BOUNDARIES
 from relaxkit.passes.lower.common.matches import Norm
 from relaxkit.passes.lower.site import Site, tensor_type
 from relaxkit.passes.patterns.attention import AttentionMatch
-from relaxkit.tir_kernels.cuda import elementwise, rows
+from relaxkit.tir_kernels.cuda import elementwise, rows, scatter
 from relaxkit.tir_kernels.cuda.attention import WIDEST_HEAD, attention
 from relaxkit.tir_kernels.cuda.scan import scan
 from relaxkit.tir_kernels.dims import is_static, same_shape
@@ -40,6 +41,25 @@ def lower_softmax(site: Site) -> Expr:
     shape, axis = site.result.shape, site.result.axis(site.result.attrs.axis)
     require(axis == len(shape) - 1, "dlight serves other axes than the last")
     return site.call(rows.softmax, shape, args=site.result.args)
+
+
+def lower_log_softmax(site: Site) -> Expr:
+    site.require_dtype("float32")
+    return site.call(rows.softmax, site.result.shape, True, args=site.call_node.args)
+
+
+def lower_scatter(site: Site) -> Expr:
+    node, reduction = site.result, str(site.result.attrs.reduction)
+    x, indices = map(whole, node.args[:2])
+    is_atomic = reduction in scatter.COMBINING and node.dtype in ("float32", "int32")
+    require(reduction == "update" or is_atomic, f"a GPU cannot {reduction} {node.dtype} atomically")
+    require(x.shape and indices.shape and node.dtype not in ("bool", "bfloat16"), "TVM's kernel serves it")
+    if node.op == "scatter_nd":
+        return site.call(scatter.scatter_nd, x, indices, reduction, args=node.args)
+    require(same_shape(indices.shape, node.args[2].shape), "there are more updates than indices")
+    return site.call(
+        scatter.scatter_elements, x, indices, node.axis(node.attrs.axis), reduction, args=node.args
+    )
 
 
 def lower_scan(site: Site) -> Expr:

@@ -131,8 +131,12 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
-    shifted = ops.subtract(x, reduce("max", x, [axis]))
-    return ops.subtract(shifted, _log_of_sum(ops.exp(shifted), [axis]))
+    def body(x: Value) -> list[Value]:
+        shifted = ops.subtract(x, reduce("max", x, [axis]))
+        return [ops.subtract(shifted, _log_of_sum(ops.exp(shifted), [axis]))]
+
+    is_plain = x.axis(axis) == x.rank - 1 and not x.is_constant and not ops.is_empty(x.shape)
+    return (ops.as_one_operator("log_softmax_of_rows", [x], body) if is_plain else body(x))[0]
 
 
 def _log_of_sum(terms: Value, axes: Sequence[int]) -> Value:

@@ -104,6 +104,14 @@ class Emulator:
         finally:
             self._library.emulator_stop_counting(ctypes.byref(traffic))
 
+    @contextlib.contextmanager
+    def tallying(self):
+        """A dict of what the block has done, filled in when it ends."""
+        names = "launches", "allocations", "frees", "waits", "accesses_by_lone_blocks"
+        counters = {name: ctypes.c_uint64.in_dll(self._library, f"emulator_{name}") for name in names}
+        yield (tally := {name: -counter.value for name, counter in counters.items()})
+        tally.update({name: tally[name] + counter.value for name, counter in counters.items()})
+
     @property
     def bytes_uploaded(self):
         return ctypes.c_uint64.in_dll(self._library, "emulator_bytes_uploaded").value

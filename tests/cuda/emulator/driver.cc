@@ -39,16 +39,19 @@ bool is_valid(const emulator::Launch& launch, const Function& function) {
 extern "C" {
 
 int emulator_devices;
-uint64_t emulator_bytes_uploaded, emulator_launches;
+uint64_t emulator_bytes_uploaded, emulator_launches, emulator_allocations, emulator_frees, emulator_waits;
+uint64_t emulator_accesses_by_lone_blocks;
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   std::lock_guard guard(device_lock);
+  emulator_allocations++;
   *pointer = bytes ? emulator::allocate(bytes) : nullptr;
   return *pointer || !bytes ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFree(void* pointer) {
   std::lock_guard guard(device_lock);
+  emulator_frees++;
   emulator::release(pointer);
   return cudaSuccess;
 }
@@ -59,6 +62,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
   if (emulator::is_allocated(to, bytes) != (kind != cudaMemcpyDeviceToHost)) return cudaErrorInvalidValue;
   if (emulator::is_allocated(from, bytes) != (kind != cudaMemcpyHostToDevice)) return cudaErrorInvalidValue;
   if (kind == cudaMemcpyHostToDevice) emulator_bytes_uploaded += bytes;
+  emulator_waits += kind == cudaMemcpyDeviceToHost;  // To pageable memory, it waits for the stream.
   memmove(to, from, bytes);
   return cudaSuccess;
 }
@@ -118,7 +122,10 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void*
                           config->sharedMemBytes, function.kernel, arguments};
   if (!is_valid(launch, function)) return fail("invalid launch configuration");
   emulator_launches++;
+  uint64_t before = emulator::global_accesses;
   const char* fault = emulator::run(launch);
+  if (launch.grid.x * launch.grid.y * launch.grid.z == 1)
+    emulator_accesses_by_lone_blocks += emulator::global_accesses - before;
   return fault ? fail(fault) : CUDA_SUCCESS;
 }
 

@@ -31,6 +31,7 @@ void warp_barrier();
 uint64_t shuffle(uint64_t value, int lane);
 
 // memory.cc
+extern uint64_t global_accesses;
 void* allocate(size_t bytes);
 void release(void*);
 bool is_allocated(const void*, size_t bytes);

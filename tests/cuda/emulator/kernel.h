@@ -35,6 +35,12 @@ SHUFFLE(__shfl_down_sync, lane % width + by < width ? lane + by : lane)
 SHUFFLE(__shfl_up_sync, lane % width >= by ? lane - by : lane)
 SHUFFLE(__shfl_xor_sync, (lane ^ by) / width <= lane / width ? lane ^ by : lane)
 
+// Threads change only at barriers, so these are atomic as they stand.
+template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
+inline int atomicCAS(int* place, int expected, int value) {
+  return *place == expected ? std::exchange(*place, value) : *place;
+}
+
 // As on a GPU, these drop a NaN.
 template <class A, class B> auto max(A a, B b) { return a > b || b != b ? a : b; }
 template <class A, class B> auto min(A a, B b) { return a < b || b != b ? a : b; }

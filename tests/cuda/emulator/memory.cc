@@ -8,6 +8,9 @@
 #include "emulator.h"
 
 namespace emulator {
+
+uint64_t global_accesses;
+
 namespace {
 
 template <class T>
@@ -59,6 +62,7 @@ void check(const void* instruction, const char* address, size_t bytes, bool writ
   } else if (!is_allocated(address, bytes)) {
     fault(writes ? "out-of-bounds write" : "out-of-bounds read");
   }
+  global_accesses += !is_shared;
   if (counting_traffic) note_access(instruction, address, bytes, is_shared);
 }
 
