@@ -18,6 +18,13 @@ class FirstOutput(torch.nn.Module):
         return self.model(x, **self.options)[0]
 
 
+class WithFullMask(FirstOutput):
+    """Without a mask, Transformers uses an operator that the older exporter lacks."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x, attention_mask=torch.ones_like(x), use_cache=False)[0]
+
+
 class Encoder(FirstOutput):
     def forward(
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, types: Any = None
@@ -122,7 +129,7 @@ _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536
 UNTRAINED = {
     "minilm": Export(lambda: Encoder(hf.BertModel(hf.BertConfig(**_MINILM))), "text", dynamo=False),
     "distilgpt2": Export(
-        lambda: FirstOutput(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6)), use_cache=False),
+        lambda: WithFullMask(hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=6))),
         "tokens",
         dynamo=False,
     ),

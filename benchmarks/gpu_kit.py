@@ -19,19 +19,32 @@ from benchmarks.suite import FOLDER
 ROOT = Path(__file__).parents[1]
 MOST_BYTES = 62 << 20
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi", "hypothesis", "sortedcontainers", "pytest-xdist", "execnet")
-_PROJECT = ("relaxkit", "passes", "tir_kernels", "benchmarks", "tests", "examples", "pyproject.toml")
+_PROJECT = ("relaxkit", "passes", "tir_kernels", "benchmarks", "tests", "pyproject.toml")
 _COMPILER = "tvm/lib/libtvm_compiler.so"
-_LEFT_OUT = ("tvm/src/", "tvm/3rdparty/", _COMPILER, "benchmarks/results/", "tests/released/")
+_LEFT_OUT = (
+    "tvm/src/",
+    "tvm/3rdparty/",
+    "tvm_ffi/src/",
+    "tvm_ffi/3rdparty/",
+    "tvm/relax/frontend/tflite/",
+    _COMPILER,
+    "benchmarks/results/",
+    "tests/released/",
+)
+
+
+def _filters(preset: int) -> list[dict[str, int]]:
+    """Without the one for x86 code, the kit would not fit."""
+    return [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": preset}]
 
 
 def _packed_compiler(library: Path) -> Path:
-    """This takes minutes, so it is kept. x86's filter makes the difference to the limit."""
+    """This takes minutes, so it is kept."""
     if not (path := FOLDER / f"libtvm_compiler-{importlib.metadata.version('apache-tvm')}.xz").exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
-        filters = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 6}]
         with (
             library.open("rb") as source,
-            lzma.open(partial := path.with_suffix(".partial"), "wb", filters=filters) as packed,
+            lzma.open(partial := path.with_suffix(".partial"), "wb", filters=_filters(9)) as packed,
         ):
             shutil.copyfileobj(source, packed)
         partial.replace(path)
@@ -52,7 +65,10 @@ def write(folder: Path, python: str) -> int:
             [sys.executable, "-m", "pip", "install", "-q", "-t", packages, *options, *pinned], check=True
         )
         shutil.copy(_packed_compiler(Path(packages, _COMPILER)), folder / "libtvm_compiler.so.xz")
-        with tarfile.open(folder / "files.tar.xz", "w:xz") as files:
+        with (
+            lzma.open(folder / "files.tar.xz", "wb", filters=_filters(9 | lzma.PRESET_EXTREME)) as packed,
+            tarfile.open(fileobj=packed, mode="w") as files,
+        ):
             for path in (*Path(packages).iterdir(), *(ROOT / name for name in _PROJECT)):
                 files.add(path, path.name, filter=_is_needed)
     shutil.copy(ROOT / "benchmarks" / "gpu_kit_run.py", folder / "run.py")

@@ -54,3 +54,10 @@ def test_the_timing_script_checks_results_and_reports(gpu, only, tmp_path, monke
     rows = json.loads((tmp_path / "cuda-speed.json").read_text())["rows"]
     assert len(rows) >= 3
     assert all(row["× dlight"] > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_timing_script_builds_its_own_models(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "RESULTS", tmp_path)
+    cuda_speed.main(["MiniLM 1×16", "--side=64", "--rounds=1", "--round-seconds=0", "--torch=cpu"])
+    assert json.loads((tmp_path / "cuda-speed.json").read_text())["rows"][0]["× PyTorch"] > 0
