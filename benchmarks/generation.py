@@ -31,7 +31,7 @@ from relaxkit.tir_kernels.script import span
 
 PEER = "ONNX Runtime"
 # The float32 file holds values that were published in bfloat16, so relaxkit holds them in 16 bits too.
-BYTES_PER_WEIGHT = {"float32": 2, "bfloat16": 2, "int8": 1}
+BYTES_PER_WEIGHT = {"float32": 2, "bfloat16": 2, "int8": 1, "int4": 0.5}
 PROMPT_TOKENS, NEW_TOKENS, PREFILL_TOKENS, CONTEXTS = 32, 64, 256, (200, 2000)
 # Chapters of the Python language reference, which comes with Python under the PSF licence.
 CHAPTERS, TOKENS_PER_CHAPTER = ("types", "execmodel", "calls", "import"), 512

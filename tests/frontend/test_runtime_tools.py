@@ -180,7 +180,7 @@ def test_minilm_as_the_optimizers_save_it(tmp_path, tool):
 
     path = model_path("minilm")
     proto = optimized(onnx.load(path), tmp_path) if tool == "session" else optimize_model(str(path)).model
-    assert "SkipLayerNormalization" in kinds(proto)
+    assert ("FusedMatMul" if tool == "session" else "SkipLayerNormalization") in kinds(proto)
     feed = Case("", "minilm", (2, 9)).inputs()
     feed["attention_mask"][1, 5:] = 0
     if tool.endswith("quantized"):
