@@ -134,7 +134,9 @@ def run(args: argparse.Namespace) -> None:
         context_length=args.context_length or settings.context_length,
         tokenizer=tokenizer,
     )
-    text = sys.stdin.buffer.read().decode(errors="surrogateescape") if args.prompt == "-" else args.prompt
+    text = (
+        sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if args.prompt == "-" else args.prompt
+    )
     if chats:
         if not template:
             raise RelaxkitError(

@@ -10,6 +10,7 @@ import tvm
 from tvm_ffi import libinfo
 
 from relaxkit.base import weight_transforms
+from relaxkit.base.block_transforms import rounded_blocks
 from relaxkit.tir_kernels.cpu.attention import attention
 from relaxkit.tir_kernels.cpu.linear import linear
 from relaxkit.tir_kernels.cpu.machine import Machine
@@ -55,14 +56,25 @@ def test_every_arithmetic(cpu, tmp_path):
     machine, x, w = Machine.of(arm(cpu)), rand(29, 113), rand(113, 37)
     a, b = bytes_of("int8", *x.shape), bytes_of("int8", *w.shape)
     assert Int8(machine).is_native == (cpu == "neoverse-n1")
+    signs, steps = np.sign(x), np.clip(np.rint(4 * w), -8, 7)  # No format rounds these.
+    steps[::32] = -8
     for math, left, words, wanted in [
         (Float32(machine), x, w, x @ w),
         (BFloat16(machine), x, weight_transforms.bfloat16_words(w), as_bfloat16(x) @ as_bfloat16(w)),
         (
             BlockInt8(machine, 64),
             x,
-            weight_transforms.int8_blocks(w, 64, 0),
+            rounded_blocks(w, bits=8, block=64, pieces=1, offset=0, short=False),
             as_int8_blocks(x) @ as_int8_blocks(w.T).T,
+        ),
+        *(
+            (
+                BlockInt8(machine, 64, bits),
+                signs,
+                rounded_blocks(steps, bits=bits, block=64, pieces=2, offset=1 << bits - 1, short=False),
+                signs @ steps,
+            )
+            for bits in (4, 6)
         ),
         (Int8(machine), a, weight_transforms.words(b), a.astype("int32") @ b),
     ]:

@@ -375,7 +375,8 @@ static void start_afresh(void) {
   pthread_mutex_init(&lock, NULL);
   pthread_cond_init(&turn, NULL);
   workers = NULL, main_thread = pthread_self();
-  busy_cores = 0, tickets = 0, serving = 0;
+  busy_cores = 0;
+  tickets = serving = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, start_afresh); }
