@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from relaxkit import _moved
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.interrupts import postponed as _postponed
 
 __version__ = "0.1.0"
 
@@ -50,9 +51,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"relaxkit.{name}")
     if name not in _HOMES:
         return _moved.attribute(__name__, name)
-    if name in _NEED_TVM:
-        importlib.import_module("relaxkit.base.tvm_import").import_tvm()
-    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    with _postponed():
+        if name in _NEED_TVM:
+            importlib.import_module("relaxkit.base.tvm_import").import_tvm()
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return value
 
 

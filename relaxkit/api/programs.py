@@ -71,7 +71,7 @@ def _build(
 ) -> tuple[Archive, Any, int]:
     with cache.Draft(key) as draft, Workers(1, "relaxkit-read") as reader:
         read = origin.start_reading(reader)
-        with progress.stage("loading the compiler"):
+        with progress.stage("loading the compiler"), interrupts.postponed():
             import_tvm()
             from relaxkit.compiler.driver import build
         _age_what_exists()

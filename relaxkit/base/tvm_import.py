@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from relaxkit.base import interrupts
+
 
 def import_tvm() -> None:
     """Import TVM and take off the `sys.excepthook` it installs, which kills the process's children."""
@@ -16,6 +18,7 @@ def import_tvm() -> None:
     try:
         with contextlib.ExitStack() as after:
             if "tvm" not in sys.modules and os.environ.get("TVM_USE_RUNTIME_LIB") != "1":
+                after.enter_context(interrupts.postponed())
                 after.callback(_start_on_backtraces().join)
                 after.enter_context(_listing_functions_once())
             import tvm  # noqa: F401

@@ -236,3 +236,27 @@ def test_a_compiler_with_arguments(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     relaxkit.compile(SMALL, cache=False).save(tmp_path / "m.rkx")
     assert relaxkit.load(tmp_path / "m.rkx").run({"x": rand(3, 64)})
+
+
+WHILE_IMPORTING = """
+import signal, sys, relaxkit
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "tvm.tirx":
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+sys.modules["torch"] = None
+sys.meta_path.insert(0, Interrupter())
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    relaxkit.compile(sys.argv[1])
+except KeyboardInterrupt:
+    print(len(relaxkit.compile(sys.argv[1]).outputs))
+"""
+
+
+def test_compiling_works_after_an_interrupt_while_tvm_is_imported(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(SMALL.SerializeToString())
+    assert python(WHILE_IMPORTING, path) == ["1"]

@@ -152,7 +152,8 @@ def _take_apart(given: Any, skimmed: onnx_file.Skimmed | None = None) -> Source:
             raise RelaxkitError(f"a .pt2 file needs PyTorch: pip install torch ({error})") from error
         return torch_source.take_apart(torch_source.load(given) if isinstance(given, Path) else given)
     if isinstance(given, Path | bytes) or _is_a(given, "onnx", "ModelProto"):
-        from relaxkit.compiler.sources import onnx_source
+        with interrupts.postponed():
+            from relaxkit.compiler.sources import onnx_source
 
         return onnx_source.take_apart(given, skimmed)
     from relaxkit.compiler.sources import relax_source
