@@ -48,7 +48,7 @@ def real_runtime_is_loaded():
 
 
 class Emulator:
-    """Built in `folder`. It stays loaded for good, but shows a device only while `plugged_in`."""
+    """Built in `folder`. It stays loaded for good, but shows its two devices only while `plugged_in`."""
 
     def __init__(self, folder, nvcc):
         self._folder = Path(folder)
@@ -88,7 +88,7 @@ class Emulator:
     @contextlib.contextmanager
     def plugged_in(self):
         devices = ctypes.c_int.in_dll(self._library, "emulator_devices")
-        before, devices.value = devices.value, 1
+        before, devices.value = devices.value, 2
         try:
             yield
         finally:
@@ -107,7 +107,8 @@ class Emulator:
     @contextlib.contextmanager
     def tallying(self):
         """A dict of what the block has done, filled in when it ends."""
-        names = "launches", "allocations", "frees", "waits", "accesses_by_lone_blocks"
+        names = "launches", "graph_launches", "allocations", "frees", "waits", "accesses_by_lone_blocks"
+        names += "bytes_uploaded", "bytes_downloaded"
         counters = {name: ctypes.c_uint64.in_dll(self._library, f"emulator_{name}") for name in names}
         yield (tally := {name: -counter.value for name, counter in counters.items()})
         tally.update({name: tally[name] + counter.value for name, counter in counters.items()})

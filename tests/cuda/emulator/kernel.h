@@ -122,7 +122,14 @@ void call(void (*kernel)(Parameters...), void** arguments) {
   }(std::index_sequence_for<Parameters...>{});
 }
 
+template <class... Parameters>
+const size_t* sizes(void (*)(Parameters...)) {
+  static const size_t ending_in_zero[] = {sizeof(Parameters)..., 0};
+  return ending_in_zero;
+}
+
 }  // namespace emulator
 
-#define EXPORT_KERNEL(name) \
-  extern "C" void launch_##name(void** arguments) { emulator::call(name, arguments); }
+#define EXPORT_KERNEL(name)                                                            \
+  extern "C" void launch_##name(void** arguments) { emulator::call(name, arguments); } \
+  extern "C" const size_t* sizes_##name() { return emulator::sizes(name); }
