@@ -46,6 +46,7 @@ def test_each_removed_barrier_is_caught(edit, n):
         (r"\(float4\*\)\(x_ptr \+", r"\g<0> 4 +", "out-of-bounds read"),
         (r"\(float4\*\)\(out_ptr \+", r"\g<0> 4 +", "out-of-bounds write"),
         (r"\(float4\*\)\(x_ptr \+", r"\g<0> 1 +", "misaligned access"),
+        (r"__syncthreads\(\);", r"\g<0> out_ptr[0] += 1;", "race in global memory within a block"),
         (r"float memory_ptr\[\d+\];", "float memory_ptr[4000];", "out-of-bounds access to shared memory"),
         (r"float sums_ptr\[16\];", "float sums_ptr[15];", "out-of-bounds index into a local array"),
         (

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
@@ -48,8 +49,21 @@ def _in_two_stages(func: tirx.PrimFunc) -> tuple[Any, tirx.PrimFunc]:
             else:
                 loops = plan.get_loops(info.block_rv) or [plan.add_unit_loop(info.block_rv)]
                 _bind(plan, loops, kinds or "S")
-        return condition, plan.mod["main"]
+        return condition, _with_threads_joined(plan)
     return False, func
+
+
+def _with_threads_joined(plan: s_tir.Schedule) -> tirx.PrimFunc:
+    """Lower the reductions across threads. Where TVM does not see one as such, it lets the threads race."""
+    func = s_tir.transform.LowerCrossThreadReduction()(plan.mod)["main"]
+    threads = {loop.loop_var for loop in find_all(func.body, tirx.For) if loop.thread_binding is not None}
+    for use in find_all(func.body, s_tir.SBlockRealize):
+        pairs = zip(use.block.iter_vars, use.iter_values, strict=True)
+        reduced = [value for axis, value in pairs if axis.iter_type == tirx.IterVar.CommReduce]
+        is_common = any(region.source.ty.storage_scope != "local" for region in use.block.writes)
+        if is_common and threads.intersection(find_all(reduced, tvm.ir.Var)):
+            raise ValueError(f"the threads of {use.block.name_hint} would race")
+    return func
 
 
 def _fused(plan: s_tir.Schedule, loops: list[Any], kinds: str) -> list[Any]:
@@ -73,7 +87,16 @@ def _reduce_in_parts(plan: s_tir.Schedule, block: Any, kinds: str) -> None:
     _, reduction = _fused(plan, plan.get_loops(block), kinds)
     _, part, _ = plan.split(reduction, [None, _PARTS, _THREADS])
     first = plan.rfactor(part, 0)
-    _bind(plan, plan.get_loops(first), "SRSR")
+    # Each thread sums on its own first: TVM joins threads only over a static length.
+    own = plan.rfactor(plan.get_loops(first)[-1], 0)
+    results, turn, part, thread = plan.get_loops(own)
+    plan.reorder(part, results, thread, turn)
+    plan.bind(blocks := plan.fuse(part, results), "blockIdx.x")
+    plan.bind(thread, "threadIdx.x")
+    plan.set_scope(own, 0, "local")
+    plan.decompose_reduction(own, turn)
+    plan.reverse_compute_at(first, blocks)
+    plan.bind(plan.get_loops(first)[-1], "threadIdx.x")
     _bind(plan, plan.get_loops(block), "SR")
 
 
@@ -110,7 +133,7 @@ def _by_dlight(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         # A rule that meets a form it did not expect raises, rather than declines.
         with contextlib.suppress(Exception):
             if (scheduled := rule.apply(func, target, False)) is not None:
-                return scheduled.mod["main"]
+                return _with_threads_joined(scheduled)
     return func
 
 

@@ -37,6 +37,7 @@ void release(void*);
 bool is_allocated(const void*, size_t bytes);
 void* shared_array(int id, size_t bytes);
 void* dynamic_shared_array();
+void was_atomic(const void* address);
 void begin_launch(size_t dynamic_shared_bytes);
 void begin_block();
 void pass_barrier();

@@ -36,9 +36,14 @@ SHUFFLE(__shfl_up_sync, lane % width >= by ? lane - by : lane)
 SHUFFLE(__shfl_xor_sync, (lane ^ by) / width <= lane / width ? lane ^ by : lane)
 
 // Threads change only at barriers, so these are atomic as they stand.
-template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
+template <class T> T atomicExch(T* place, T value) {
+  T before = std::exchange(*place, value);
+  emulator::was_atomic(place);
+  return before;
+}
+template <class T> T atomicAdd(T* place, T value) { return atomicExch(place, *place + value); }
 inline int atomicCAS(int* place, int expected, int value) {
-  return *place == expected ? std::exchange(*place, value) : *place;
+  return *place == expected ? atomicExch(place, value) : *place;
 }
 
 // As on a GPU, these drop a NaN.

@@ -37,7 +37,7 @@ char* const shared = reserve<char>(kSharedBytes);
 History* const histories = reserve<History>(kSharedBytes);
 std::map<int, char*> shared_arrays;
 size_t shared_top, dynamic_bytes;
-uint64_t epoch, first_epoch_of_block;
+uint64_t epoch, first_epoch_of_block, first_epoch_of_launch;
 
 void check_shared(History& byte, bool writes, int thread) {
   if (!byte.allocated) fault("out-of-bounds access to shared memory");
@@ -52,6 +52,27 @@ void check_shared(History& byte, bool writes, int thread) {
   }
 }
 
+// Of global memory, only the latest write to each slot of a table is known: some races may be missed.
+struct Write {
+  const char* address;
+  uint64_t epoch;
+  int thread;
+} latest_writes[1 << 16];
+
+Write& latest_write_near(const void* address) {
+  return latest_writes[uintptr_t(address) / 4 % std::size(latest_writes)];
+}
+
+void check_global(const char* address, bool writes, int thread) {
+  Write& last = latest_write_near(address);
+  if (writes) {
+    last = {address, epoch, thread};
+  } else if (last.address == address && last.epoch >= first_epoch_of_launch) {
+    if (last.epoch < first_epoch_of_block) fault("race in global memory between blocks");
+    if (last.epoch == epoch && last.thread != thread) fault("race in global memory within a block");
+  }
+}
+
 void check(const void* instruction, const char* address, size_t bytes, bool writes) {
   if (is_on_a_stack(address)) return;
   size_t offset = uintptr_t(address) - uintptr_t(shared);
@@ -61,6 +82,8 @@ void check(const void* instruction, const char* address, size_t bytes, bool writ
     for (size_t i = 0; i < bytes; i++) check_shared(histories[offset + i], writes, thread);
   } else if (!is_allocated(address, bytes)) {
     fault(writes ? "out-of-bounds write" : "out-of-bounds read");
+  } else {
+    check_global(address, writes, running_thread());
   }
   global_accesses += !is_shared;
   if (counting_traffic) note_access(instruction, address, bytes, is_shared);
@@ -103,11 +126,14 @@ void* shared_array(int id, size_t bytes) {
   return array;
 }
 
+void was_atomic(const void* address) { latest_write_near(address).address = nullptr; }
+
 void* dynamic_shared_array() { return shared_array(-1, dynamic_bytes); }
 
 void begin_launch(size_t dynamic_shared_bytes) {
   for (size_t i = 0; i < std::min(shared_top, kSharedBytes); i++) histories[i].allocated = false;
   shared_arrays.clear();
+  first_epoch_of_launch = ++epoch;
   shared_top = kSharedGap;
   dynamic_bytes = dynamic_shared_bytes;
 }
