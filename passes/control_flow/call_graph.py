@@ -3,6 +3,8 @@
 import tvm
 from tvm import relax
 
+from relaxkit.tir_kernels.dims import find_all
+
 # Marks a function whose calls to itself nest only a few dozen deep.
 SHALLOW = "relaxkit.shallow"
 
@@ -26,3 +28,8 @@ def recursive_functions(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
         return start in seen
 
     return list(filter(reaches_itself, functions))
+
+
+def is_straight(mod: tvm.IRModule) -> bool:
+    """Whether nothing in it branches, and so nothing loops."""
+    return not find_all([f for f in mod.functions.values() if isinstance(f, relax.Function)], relax.If)

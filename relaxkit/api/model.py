@@ -81,8 +81,8 @@ class Model:
         """Take arrays, lists or DLPack tensors by name, and return the outputs in the graph's order.
 
         An output that is a sequence is a list of arrays. After `timeout` seconds, the call raises at its next
-        kernel, with an error that is also a `TimeoutError`. With `keep_on_device`,
-        a GPU's results stay there, as finished tensors that offer DLPack.
+        kernel, with an error that is also a `TimeoutError`. With `keep_on_device`, a GPU's results stay
+        there, as finished tensors that offer DLPack.
         """
         if timeout is not None:
             with stopping.after(timeout):
@@ -127,7 +127,13 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
         self._write(content)
-        return _unpickle, (content.getvalue(), self._threads_asked, self._use_cache, self._draws.seed)
+        return _unpickle, (
+            content.getvalue(),
+            self._threads_asked,
+            self._use_cache,
+            self._draws.seed,
+            self._options.gpu,
+        )
 
 
 def _with_lists(arrays: list[np.ndarray], specs: Sequence[TensorSpec]) -> list[Any]:
@@ -154,6 +160,7 @@ def compile(
     params: Mapping[str, Any] | Sequence[Any] | None = None,
     seed: int | None = None,
     skip_padding: bool = False,
+    device: Any = None,
 ) -> Model:
     """Compile a model once for every value of its symbolic dimensions.
 
@@ -166,9 +173,11 @@ def compile(
         entry: The function of an IRModule to run; by default "main", or the only public one.
         params: Its weights, by name or in the order of the parameters after `num_input`.
         seed: For random operators. With one, the calls draw the same numbers as any other model's with it.
+        device: Which GPU runs it, as 1 or "cuda:1"; by default the first. It implies the target "cuda".
     """
     threads, seed = check_threads(threads), check_seed(seed)
-    options = Options.checked(target, precision, disable, extra_passes, skip_padding)
+    target = "cuda" if target is None and device is not None else target
+    options = Options.checked(target, precision, disable, extra_passes, skip_padding).on(device)
     compiled = programs.obtain(
         Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
     )
@@ -182,28 +191,37 @@ def load(
     cache: bool = True,
     extra_passes: Iterable[Any] = (),
     seed: int | None = None,
+    device: Any = None,
 ) -> Model:
     """Read a model written by `Model.save`. The file holds native code, so it must be trusted.
 
     If that code does not suit this CPU or these versions, the model is compiled again from its graph.
-    The file cannot hold `extra_passes`, so that needs the ones it was built with.
+    The file cannot hold `extra_passes`, so that needs the ones it was built with. The other
+    arguments are as for `compile`.
     """
     if not isinstance(path, str | os.PathLike):
         raise RelaxkitError(f"expected the path of a .rkx file, got {type(path).__name__}")
-    return _open(Archive.open(path), check_threads(threads), cache, extra_passes, check_seed(seed))
+    return _open(Archive.open(path), check_threads(threads), cache, extra_passes, check_seed(seed), device)
 
 
 def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
     """Load `source` if it is a saved model, and otherwise compile it with `options`."""
     if rkx.is_archive(source):
-        return load(source, threads, cache=cache, seed=options.get("seed"))
+        return load(source, threads, cache=cache, seed=options.get("seed"), device=options.get("device"))
     return compile(source, threads=threads, cache=cache, **options)
 
 
-def _unpickle(content: bytes, threads: int | None, use_cache: bool, seed: int | None = None) -> Model:
+def _unpickle(
+    content: bytes, threads: int | None, use_cache: bool, seed: int | None = None, gpu: int = 0
+) -> Model:
     # Spilled to a nameless file, or the source weights would stay in memory beside the packed ones.
     return _open(
-        cache.spill(lambda file: file.write(content), "the pickled model"), threads, use_cache, seed=seed
+        cache.spill(lambda file: file.write(content), "the pickled model"),
+        threads,
+        use_cache,
+        (),
+        seed,
+        gpu or None,
     )
 
 
@@ -222,16 +240,17 @@ def _open(
     use_cache: bool,
     extra_passes: Iterable[Any] = (),
     seed: int | None = None,
+    device: Any = None,
 ) -> Model:
     archive.verify()
     count = threads or default_threads()
     try:
-        options = Options.checked(**archive.manifest.options, extra_passes=extra_passes)
+        options = Options.checked(**archive.manifest.options, extra_passes=extra_passes).on(device)
         if options.extra_passes and len(options.extra_passes) != archive.manifest.extra_passes:
             raise RelaxkitError(f"{archive.name} was built with {archive.manifest.extra_passes} extra passes")
         if not (reason := _reason_to_recompile(archive)):
             try:
-                return Model(Compiled(archive, count), options, threads, use_cache, seed)
+                return Model(Compiled(archive, count, gpu=options.gpu), options, threads, use_cache, seed)
             except LoadError as error:
                 reason = str(error)
         programs.require_same_passes(archive, options, reason)

@@ -16,6 +16,7 @@ from relaxkit.compiler.options import Options, Variant
 from relaxkit.compiler.sources.origins import Origin
 from relaxkit.runtime import native
 from relaxkit.runtime.devices import DEVICES
+from relaxkit.runtime.gpu.program import GpuProgram
 from relaxkit.runtime.program import Program, obstacle
 from relaxkit.storage import cache
 from relaxkit.storage.archive import Archive
@@ -29,19 +30,21 @@ class Compiled:
     """An archive with a program in it, which is loaded when first needed."""
 
     def __init__(
-        self, archive: Archive, threads: int, jit: Any = None, siblings: Iterable[Program] = ()
+        self, archive: Archive, threads: int, jit: Any = None, siblings: Iterable[Program] = (), gpu: int = 0
     ) -> None:
-        self.archive, self._threads, self._jit = archive, threads, jit
+        self.archive, self._threads, self._jit, self._gpu = archive, threads, jit, gpu
         self.loaded: Program | None = None
         self.needs, code = archive.manifest.needs, archive.manifest.program
         # Code for a GPU or for another CPU can be compiled and saved without being able to run.
-        if code and DEVICES[code.device].is_host and not obstacle(code):
+        self._on_host = not code or DEVICES[code.device].is_host
+        if code and self._on_host and not obstacle(code):
             self.program(siblings)
 
     def program(self, siblings: Iterable[Program] = ()) -> Program:
         if self.loaded is None:
             with native.lock:
-                self.loaded = self.loaded or Program(self.archive, self._threads, self._jit, siblings)
+                kind = Program if self._on_host else GpuProgram
+                self.loaded = self.loaded or kind(self.archive, self._threads, self._jit, siblings, self._gpu)
         return self.loaded
 
 
@@ -109,7 +112,7 @@ def obtain(
         key = cache.key_for(origin.identity, options.to_json(), variant and variant.name)
         try:
             if (entry := cache.find(key)) and origin.still_has(entry.manifest.files):
-                compiled = Compiled(entry, threads, siblings=siblings)
+                compiled = Compiled(entry, threads, siblings=siblings, gpu=options.gpu)
                 # Its source is read only to save it, or for more code. One in memory is not kept till then.
                 if origin.path:
                     entry.remake = functools.cache(functools.partial(_remade, origin, options, key))
@@ -124,7 +127,7 @@ def obtain(
             gc.collect(1)
             native.release_freed_memory()
             native.release_compiler_pages()
-    return Compiled(archive, threads, jit, siblings)
+    return Compiled(archive, threads, jit, siblings, options.gpu)
 
 
 def require_same_passes(archive: Archive, options: Options, reason: str) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 
 from relaxkit.api import programs
 from relaxkit.api.programs import Compiled
-from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import NamesDisagree, check_names, check_shape, numpy_dtype
 from relaxkit.compiler.options import Options, Variant
 from relaxkit.compiler.sources.origins import Origin
 from relaxkit.runtime import native
+from relaxkit.runtime.gpu.memory import to_host
 from relaxkit.runtime.inputs import to_array
 from relaxkit.runtime.program import Program
 from relaxkit.storage import recipes
@@ -172,4 +172,4 @@ def _label(value: np.ndarray) -> str:
 
 
 def _on_host(array: Any) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else tensors.to_numpy(array)
+    return array if isinstance(array, np.ndarray) else to_host(array)

@@ -20,8 +20,10 @@ from relaxkit.compiler.pipeline import get_pipeline
 from relaxkit.compiler.progress import stage
 from relaxkit.compiler.sources import relax_source
 from relaxkit.compiler.sources.origins import Source
+from relaxkit.passes.finalize.plan_workspace import REPLAYABLE
 from relaxkit.passes.lower.site import Watcher, watching
 from relaxkit.runtime.devices import device_of, resolve_target
+from relaxkit.runtime.gpu import HAS_RUNTIME
 from relaxkit.storage import cache, recipes
 from relaxkit.storage.manifest import Code, Interface, Manifest, Needs, StoredSource
 
@@ -194,6 +196,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
             return Build(Manifest(*described, None, imported.needs, files=source.files), {})
         module, inputs, outputs = _prepared(imported, variant)
         head_start = _HeadStart(generator, ledger, store) if all_ours else None
+        module = module if device_of(target).is_host else module.with_attr(HAS_RUNTIME, True)
         lowered = _lowered(module, pipeline, target, head_start)
 
         with stage("generating code"):
@@ -220,6 +223,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
         recipes=made_by,
         link_error=link_error,
         needs_alignment=not (all_ours and "support" in code),
+        replayable=REPLAYABLE in lowered.attrs,
     )
     return Build(Manifest(*described, program, None, files=source.files), sections | code, jit)
 

@@ -1,13 +1,15 @@
 """How a model is to be compiled."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relaxkit.base import extensions
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.runtime.devices import device_of, resolve_target
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Options:
     disable: tuple[str, ...]
     extra_passes: tuple[Any, ...] = ()
     skip_padding: bool = False
+    # Which GPU runs the model. It changes no code, and is not saved.
+    gpu: int = 0
 
     @classmethod
     def checked(
@@ -63,7 +67,21 @@ class Options:
 
     @property
     def for_pipeline(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "target"}
+        return {name: value for name, value in vars(self).items() if name not in ("target", "gpu")}
+
+    def on(self, device: Any) -> "Options":
+        """For a `device` as `relaxkit.compile` takes it."""
+        if device is None:
+            return self
+        if not (found := re.fullmatch(r"cuda|(?:cuda:)?([0-9]{1,4})", str(device))):
+            raise RelaxkitError(f'device must be the number of a GPU or a name like "cuda:1", not {device!r}')
+        if not self.is_for_gpu:
+            raise RelaxkitError(f"device={device!r} chooses a GPU, and this model is for a CPU")
+        return replace(self, gpu=int(found[1] or 0))
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.target is not None and not device_of(resolve_target(self.target)).is_host
 
     def cacheable(self) -> bool:
         """False when the result depends on code or settings that no key could describe."""

@@ -18,6 +18,7 @@ from relaxkit.passes.finalize.isolate_unfusable import FuseOps, IsolateUnfusable
 from relaxkit.passes.finalize.leftovers_only import OnLeftovers
 from relaxkit.passes.finalize.legalize import Legalize, WarnIfLegalized
 from relaxkit.passes.finalize.plan_memory import PlanMemory
+from relaxkit.passes.finalize.plan_workspace import PlanWorkspace
 from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
 from relaxkit.passes.finalize.share_leftovers import ShareLeftovers
 from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmetic
@@ -81,6 +82,7 @@ def _stages(
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
+            *([] if device_of(target).is_host else [PlanWorkspace()]),
             PlanMemory(in_classes=not device_of(target).is_host),
             relax.transform.LowerRuntimeBuiltin(),
             relax.transform.ComputePrimValue(),

@@ -9,6 +9,8 @@ import tvm_ffi
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec, check_names, check_shape, numpy_dtype
+from relaxkit.runtime.gpu import cudart
+from relaxkit.runtime.gpu.memory import to_host
 
 _COPIED_BELOW = 64 << 10  # Copying this many bytes is cheaper than finding out whether it is needed.
 _DEFAULT_CUDA_STREAM = 1  # As DLPack numbers it.
@@ -41,9 +43,11 @@ def _from_dlpack(value: Any) -> Any:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError):  # It is on a GPU, or has a dtype that NumPy lacks.
         value = value.contiguous() if hasattr(value, "contiguous") else value
-        if value.__dlpack_device__()[0] == tvm_ffi.DLDeviceType.kDLCUDA:
+        kind, index = value.__dlpack_device__()
+        if kind == tvm_ffi.DLDeviceType.kDLCUDA:
             # Told the stream that will read it, its maker has that stream wait until it is written.
-            value = value.__dlpack__(stream=_DEFAULT_CUDA_STREAM)
+            stream = cudart.callers_stream(tvm_ffi.device("cuda", index))
+            value = value.__dlpack__(stream=stream or _DEFAULT_CUDA_STREAM)
         return tvm_ffi.from_dlpack(value)
 
 
@@ -85,9 +89,8 @@ class Binder:
         self._dtypes = [numpy_dtype(spec.dtype) if spec.dtype else None for spec in specs]
         self._device = device
         self._on_cpu = device == tensors.CPU
-        self._needs_alignment = needs_alignment and self._on_cpu
+        self._needs_alignment = needs_alignment
         self._buffers = dict.fromkeys(self._names, tensors.aligned_bytes(0))
-        self._on_device: dict[str, Any] = {}
         # After a call whose inputs were all small: each one's name and copy, and the copies as tensors.
         self._copies: list[tuple[str, np.ndarray]] | None = None
         self._arguments: list[Any] = []
@@ -130,7 +133,7 @@ class Binder:
 
     @staticmethod
     def _plain_value(spec: TensorSpec, value: Any) -> Any:
-        array = tensors.to_numpy(value) if isinstance(value, tvm_ffi.Tensor) else value
+        array = to_host(value) if isinstance(value, tvm_ffi.Tensor) else value
         if spec.kind == "scalar":
             return array.item()
         if (array < 0).any():
@@ -147,25 +150,20 @@ class Binder:
 
     def _from_array(self, spec: TensorSpec, array: np.ndarray) -> Any:
         aligned = array.ctypes.data % tensors.ALIGNMENT == 0 if self._needs_alignment else array.flags.aligned
-        tensor = tensors.borrow(array if aligned and array.flags.c_contiguous else self._copy(spec, array))
-        return tensor if self._on_cpu else self._upload(spec, tensor, array.nbytes)
-
-    def _upload(self, spec: TensorSpec, tensor: Any, size: int) -> Any:
-        if spec.name not in self._on_device or self._on_device[spec.name].shape[0] < size:
-            self._on_device[spec.name] = tensors.empty(self._device, [max(size, 1) * 3 // 2], "uint8")
-        return tensors.copy_into(
-            tensors.reinterpret(self._on_device[spec.name], tensor.shape, str(tensor.dtype)), tensor
-        )
+        return tensors.borrow(array if aligned and array.flags.c_contiguous else self._copy(spec, array))
 
     def _from_tensor(self, spec: TensorSpec, tensor: Any) -> Any:
+        if 0 in tensor.shape or tensor.is_contiguous():
+            return self._from_contiguous(spec, tensor)
+        if tensor.device != tensors.CPU or numpy_dtype(str(tensor.dtype)).isbuiltin != 1:
+            raise RelaxkitError(f"input {spec.name!r}: expected a contiguous tensor, got a strided one")
+        return self._from_array(spec, np.from_dlpack(tensor))
+
+    def _from_contiguous(self, spec: TensorSpec, tensor: Any) -> Any:
         """A TVM tensor that is fit for the kernels is passed as it is, so they may update it in place."""
         if 0 in tensor.shape:  # Any strides are contiguous for it, yet kernels compare them.
             return tensors.copy_to(self._device, tensor)
-        if not tensor.is_contiguous():
-            if tensor.device != tensors.CPU or numpy_dtype(str(tensor.dtype)).isbuiltin != 1:
-                raise RelaxkitError(f"input {spec.name!r}: expected a contiguous tensor, got a strided one")
-            return self._from_array(spec, np.from_dlpack(tensor))
+        if tensor.device != self._device:
+            return self._from_array(spec, to_host(tensor))
         tensor = tensors.without_offset(tensor)
-        if tensor.device == self._device and tensor.data_ptr() % tensors.ALIGNMENT == 0:
-            return tensor
-        return tensors.copy_to(self._device, tensor)
+        return tensor if tensor.data_ptr() % tensors.ALIGNMENT == 0 else tensors.copy_to(self._device, tensor)

@@ -59,10 +59,10 @@ def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str,
     return weights
 
 
-def _flatten(value: Any) -> list[Any]:
+def flatten(value: Any) -> list[Any]:
     if not isinstance(value, tvm_ffi.Array):
         return [value]
-    return [leaf for item in value for leaf in (_flatten(item) if type(item) is tvm_ffi.Array else (item,))]
+    return [leaf for item in value for leaf in (flatten(item) if type(item) is tvm_ffi.Array else (item,))]
 
 
 def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterable[Any]) -> str:
@@ -88,7 +88,12 @@ class Program:
     """One compilation of a model. Concurrent calls each get a VM; they share the code and weights."""
 
     def __init__(
-        self, archive: Archive, thread_count: int, jit: Any = None, siblings: Iterable["Program"] = ()
+        self,
+        archive: Archive,
+        thread_count: int,
+        jit: Any = None,
+        siblings: Iterable["Program"] = (),
+        gpu: int = 0,
     ) -> None:
         """`jit` is the executable where it could not be linked. `siblings` lend the weights they have."""
         code = archive.manifest.program
@@ -97,10 +102,11 @@ class Program:
             raise RelaxkitError(f"this model cannot run here: {reason}")
         self.inputs, self.outputs, self.notes = code.inputs, code.outputs, code.notes
         kind = DEVICES[code.device]
-        self.device = kind.open()
+        self.device, self._replayable = kind.open(gpu), code.replayable
 
         loaded = {name: tensor for sibling in siblings for name, tensor in sibling.weights.items()}
-        self.weights: dict[str, Any] = load_weights(archive, code, self.device, loaded)
+        with kind.using(self.device):
+            self.weights: dict[str, Any] = load_weights(archive, code, self.device, loaded)
         self._weight_tuple = tvm_ffi.Array(
             [tensors.reinterpret(self.weights[w["name"]], w["shape"], w["dtype"]) for w in code.weights]
         )
@@ -108,17 +114,17 @@ class Program:
         support = native.Support.get(archive.read("support")) if "support" in archive else None
         if jit is not None and not kind.is_host:
             raise RelaxkitError(f"this model cannot run on a GPU: {code.link_error}")
-        with kind.loading():
+        with kind.using(self.device), kind.loading():
             self._executable = (
                 jit if jit is not None else native.load_executable(archive.read("code"), support)
             )
-        self._call = support.run if support else kind.call
+        self._call = support.run if support else threads.run_on_stock_pool
         self.can_stop = support is not None
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()
         # An output that the run allocated for it alone is handed over as it is.
         self._fresh, self._needs_alignment = code.fresh, code.needs_alignment
-        self._all_plain = kind.is_host and all(
+        self._all_plain = all(
             spec.kind == "tensor" and spec.dtype and numpy_dtype(spec.dtype).isbuiltin == 1
             for spec in self.outputs
         )
@@ -136,7 +142,7 @@ class Program:
         )
         return vm
 
-    def _new_caller(self) -> tuple[Binder, Any, Any]:
+    def _new_caller(self) -> tuple[Any, ...]:
         try:
             with native.lock:  # An unlinked executable is compiled by its first VM.
                 vm = self.new_vm()
@@ -168,41 +174,32 @@ class Program:
         finally:
             threads.calls.running.discard(call)
 
-    def _run(
-        self, inputs: Mapping[str, Any], stays: bool, binder: Binder, forget: Any, main: Any
-    ) -> list[Any]:
+    def _run(self, inputs: Mapping[str, Any], stays: bool, binder: Binder, *functions: Any) -> list[Any]:
         arguments = binder.bind(inputs)
-        if self._pooled_shapes is not None and self.device == tensors.CPU:  # A GPU's sizes come in classes.
+        if self._pooled_shapes is not None:
             self._bound_stock_pool(self._pooled_shapes, arguments)
         try:
-            result = self._call(self._threads, self._cores, forget, main, *arguments, self._weight_tuple)
+            result = self._call(self._threads, self._cores, *functions, *arguments, self._weight_tuple)
         except Exception as error:
             if self.can_stop and _is_from_a_signal(error):
                 raise
-            names = (spec.name for spec in self.inputs)
-            raise RelaxkitError(_describe_failure(error, names, arguments)) from error
-        if stays and self.device != tensors.CPU:
-            outputs = list(map(self._on_device, _flatten(result), self._fresh))
-            self.device.sync()
-            return outputs
+            raise self._failure(error, arguments) from error
         if not self._all_plain:
-            return list(map(self._to_numpy, _flatten(result), self._fresh))
-        arrays = list(map(np.from_dlpack, _flatten(result)))
+            return list(map(self._to_numpy, flatten(result), self._fresh))
+        arrays = list(map(np.from_dlpack, flatten(result)))
         for place in self._shared:
             arrays[place] = arrays[place].copy()
         return arrays
 
-    def _on_device(self, value: Any, fresh: bool) -> Any:
-        if not isinstance(value, tvm_ffi.Tensor):
-            return self._to_numpy(value, fresh)
-        return value if fresh and value.device == self.device else tensors.copy_to(self.device, value)
+    def _failure(self, error: Exception, arguments: list[Any]) -> RelaxkitError:
+        return RelaxkitError(_describe_failure(error, (spec.name for spec in self.inputs), arguments))
 
     @staticmethod
     def _to_numpy(value: Any, fresh: bool) -> np.ndarray:
         if not isinstance(value, tvm_ffi.Tensor):
             return np.array(value, np.int64 if isinstance(value, tvm_ffi.Shape) else None)
         array = tensors.to_numpy(value)
-        return array if fresh or value.device != tensors.CPU else array.copy()
+        return array if fresh else array.copy()
 
     @staticmethod
     def _bound_stock_pool(seen: set[Any], arguments: list[Any]) -> None:

@@ -49,6 +49,8 @@ class Code:
     link_error: str | None = None
     # Whether an input must start at a multiple of 64 bytes, and not just of its element's size.
     needs_alignment: bool = True
+    # On a GPU: whether its launches follow from its inputs' shapes and addresses, and it never waits.
+    replayable: bool = False
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ def program(name, module, *marks):
 )
 def test_a_program_runs_unmodified(name, monkeypatch):
     theirs, calls, run = packages.PROGRAMS[name]()(), [], relaxkit.Model.run
-    monkeypatch.setattr(relaxkit.Model, "run", lambda *arguments: calls.append(1) or run(*arguments))
+    monkeypatch.setattr(
+        relaxkit.Model, "run", lambda *args, **options: calls.append(1) or run(*args, **options)
+    )
     with relaxkit.replace_onnxruntime():
         ours = packages.PROGRAMS[name]()()
     assert calls and packages.difference(ours, theirs) < 1e-3

@@ -1,4 +1,4 @@
-"""ONNX Runtime's I/O binding and its `OrtValue`, for memory on the host."""
+"""ONNX Runtime's I/O binding and its `OrtValue`. Memory is a NumPy array, or on a GPU a TVM tensor."""
 
 import ctypes
 import math
@@ -6,13 +6,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
+from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.runtime.devices import DEVICES
+from relaxkit.runtime.gpu import cudart
+from relaxkit.runtime.gpu.memory import Region, tensor_at, to_host, write
 
 
-def require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise RelaxkitError(f"only memory on the cpu can be bound, not on {device_type!r}")
+def device_named(device_type: str, device_id: int) -> Any:
+    if device_type not in ("cpu", "cuda"):
+        raise RelaxkitError(f"only memory on the cpu or on cuda can be bound, not on {device_type!r}")
+    return tensors.CPU if device_type == "cpu" else DEVICES["cuda"].open(device_id)
 
 
 def dtype_of(element_type: Any) -> np.dtype:
@@ -24,21 +30,39 @@ def dtype_of(element_type: Any) -> np.dtype:
     return np.dtype(element_type)
 
 
-def _memory(element_type: Any, shape: Sequence[int], address: int) -> np.ndarray:
+def _memory(device: Any, element_type: Any, shape: Sequence[int], address: int) -> Any:
     dtype, shape = dtype_of(element_type), tuple(map(int, shape))
     if not (size := math.prod(shape) * dtype.itemsize):
-        return np.empty(shape, dtype)
+        return moved_to(device, np.empty(shape, dtype))
     if not address or min(shape, default=0) < 0:
         raise RelaxkitError(f"there is no buffer of shape {list(shape)} at the address {address}")
+    if device != tensors.CPU:
+        return tensor_at(device, Region(address, shape, dtype.name))
     return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
 
 
-def as_array(value: Any) -> np.ndarray:
+def moved_to(device: Any, value: Any) -> Any:
+    """`value` itself if it is there. A sequence stays on the host."""
+    if isinstance(value, list) or device == (value.device if _on_gpu(value) else tensors.CPU):
+        return value
+    if device == tensors.CPU:
+        return to_host(value)
+    with cudart.on_device(device.index):
+        write(moved := tensors.empty(device, value.shape, str(value.dtype)), value)
+    return moved
+
+
+def _on_gpu(value: Any) -> bool:
+    return isinstance(value, tvm_ffi.Tensor)
+
+
+def as_array(value: Any) -> Any:
     """An OrtValue's own memory, for as long as the caller keeps the value."""
     if not (hasattr(value, "is_tensor") and value.is_tensor()):
         raise RelaxkitError(f"expected an OrtValue that holds a tensor, got {type(value).__name__}")
-    require_cpu(value.device_name())
-    return _memory(value.element_type(), value.shape(), value.data_ptr())
+    kind = value.device_name()
+    device = device_named(kind, value.__dlpack_device__()[1] if kind == "cuda" else 0)
+    return _memory(device, value.element_type(), value.shape(), value.data_ptr())
 
 
 def as_ort_value(array: Any) -> Any:
@@ -46,6 +70,8 @@ def as_ort_value(array: Any) -> Any:
     import onnx
     import onnxruntime
 
+    if _on_gpu(array):
+        return onnxruntime.OrtValue.from_dlpack(array)
     if not isinstance(array, np.ndarray):
         raise RelaxkitError("an output that is a sequence cannot be an OrtValue: use run")
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -67,6 +93,10 @@ def host_device() -> Any:
     return next((d for d in onnxruntime.get_ep_devices() if d.ep_name == "CPUExecutionProvider"), None)
 
 
+def _described(value: Any) -> str:
+    return "a list" if isinstance(value, list) else f"{value.dtype} {list(value.shape)}"
+
+
 class IOBinding:
     """Inputs are read where they lie, at each run. An output is copied to the caller's buffer, if any."""
 
@@ -78,8 +108,10 @@ class IOBinding:
         self._output_names = {arg.name for arg in session.get_outputs()}
         self._inputs: dict[str, Any] = {}
         # In the order of binding: the caller's buffers, or None; then what the last run gave.
-        self._buffers: dict[str, np.ndarray | None] = {}
+        self._buffers: dict[str, Any] = {}
         self._results: dict[str, Any] = {}
+        # Where each output that has no buffer is wanted.
+        self._devices: dict[str, Any] = {}
         # The OrtValues whose memory those are.
         self._input_values: dict[str, Any] = {}
         self._output_values: dict[str, Any] = {}
@@ -99,8 +131,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        require_cpu(device_type)
-        self.bind_cpu_input(name, _memory(element_type, shape, buffer_ptr))
+        device = device_named(device_type, device_id)
+        self.bind_cpu_input(name, _memory(device, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
         self.bind_cpu_input(name, as_array(ortvalue))
@@ -115,19 +147,20 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        require_cpu(device_type)
+        device = device_named(device_type, device_id)
         if buffer_ptr is None:
             self._bind_buffer(name, None)
+            self._devices[name] = device
         elif element_type is None or shape is None:
             raise RelaxkitError(f"the buffer for output {name!r} needs an element_type and a shape")
         else:
-            self._bind_buffer(name, _memory(element_type, shape, buffer_ptr))
+            self._bind_buffer(name, _memory(device, element_type, shape, buffer_ptr))
 
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         self._bind_buffer(name, as_array(ortvalue))
         self._output_values[name] = ortvalue
 
-    def _bind_buffer(self, name: str, buffer: np.ndarray | None) -> None:
+    def _bind_buffer(self, name: str, buffer: Any) -> None:
         if name not in self._output_names:
             raise RelaxkitError(f"cannot bind {name!r}: the outputs are {sorted(self._output_names)}")
         self._buffers[name] = self._results[name] = buffer
@@ -136,20 +169,21 @@ class IOBinding:
     def _run(self, run_options: Any) -> None:
         if not self._buffers:
             raise RelaxkitError("no output is bound")
-        results = dict(
-            zip(self._buffers, self._session.run(list(self._buffers), self._inputs, run_options), strict=True)
-        )
+        names = list(self._buffers)
         buffers = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
+        devices = {name: self._devices[name] for name in names if name not in buffers}
+        stays = any(map(_on_gpu, buffers.values())) or any(to != tensors.CPU for to in devices.values())
+        run = self._session._run_keeping_on_device if stays else self._session.run
+        results = dict(zip(names, run(names, self._inputs, run_options), strict=True))
         for name, buffer in buffers.items():
-            found = results[name]
-            if isinstance(found, list) or (found.dtype, found.shape) != (buffer.dtype, buffer.shape):
-                what = "a list" if isinstance(found, list) else f"{found.dtype} {list(found.shape)}"
-                raise RelaxkitError(
-                    f"output {name!r} is {what}, and its buffer {buffer.dtype} {list(buffer.shape)}"
-                )
+            if (found := _described(results[name])) != (expected := _described(buffer)):
+                raise RelaxkitError(f"output {name!r} is {found}, and its buffer {expected}")
         for name, buffer in buffers.items():
-            buffer[...] = results[name]
-        self._results = results | buffers
+            write(buffer, results[name])
+        self._results = {
+            name: buffers[name] if name in buffers else moved_to(devices[name], results[name])
+            for name in names
+        }
 
     def _outputs(self) -> dict[str, Any]:
         if missing := [name for name, result in self._results.items() if result is None]:
@@ -168,7 +202,7 @@ class IOBinding:
         return vector
 
     def copy_outputs_to_cpu(self) -> list[Any]:
-        return [result.copy() for result in self._outputs().values()]
+        return [to_host(x) if _on_gpu(x) else x.copy() for x in self._outputs().values()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs, self._input_values = {}, {}
@@ -177,7 +211,7 @@ class IOBinding:
         self._buffers, self._results, self._output_values = {}, {}, {}
 
     def synchronize_inputs(self) -> None:
-        """The host's memory needs no waiting for."""
+        """Inputs are read in the order of the caller's stream."""
 
     def synchronize_outputs(self) -> None:
         """A run has ended when it returns."""

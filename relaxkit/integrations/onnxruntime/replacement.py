@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from relaxkit.api.draws import check_seed
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.tensors import CPU
 from relaxkit.integrations.onnxruntime import binding, session
 
 # Where ONNX Runtime's own classes stay.
@@ -60,6 +61,11 @@ class SessionWithFallback(InferenceSession):
                 raise error from None
             self._fall_back(theirs, error)
             return outputs
+
+    def _run_keeping_on_device(self, names: Any, feed: Any, options: Any) -> list[Any]:
+        if self._theirs is None:
+            return super()._run_keeping_on_device(names, feed, options)
+        return self.run(names, {name: binding.moved_to(CPU, x) for name, x in feed.items()}, options)
 
 
 def _to_theirs(name: str) -> Callable[..., Any]:

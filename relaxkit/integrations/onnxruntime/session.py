@@ -1,6 +1,7 @@
 """ONNX Runtime's interface over a compiled model."""
 
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -18,6 +19,7 @@ from relaxkit.compiler.sources.origins import Source
 from relaxkit.integrations.onnxruntime import binding, session_options
 from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import cuda
+from relaxkit.storage.archive import is_archive
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _ONNX_TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -55,10 +57,15 @@ def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:
     return list(map(_node_arg, specs))
 
 
-def _wants_cuda(providers: Sequence[Any] | None) -> bool:
+def _gpu_asked_for(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> str | None:
     """Providers are in order of preference, and those that cannot be had are passed over."""
-    names = [provider if isinstance(provider, str) else provider[0] for provider in providers or ()]
-    return next((name for name in names if name in (_CPU, _CUDA)), _CPU) == _CUDA and not cuda.obstacle()
+    for provider, listed in itertools.zip_longest(providers or (), options or ()):
+        name, own = (provider, listed) if provider is None or isinstance(provider, str) else provider
+        if name == _CUDA and not cuda.obstacle():
+            return f"cuda:{(own or {}).get('device_id', 0)}"
+        if name == _CPU:
+            break
+    return None
 
 
 class InferenceSession:
@@ -87,11 +94,11 @@ class InferenceSession:
         if isinstance(path_or_bytes, str | os.PathLike):
             self._model_path = os.fspath(path_or_bytes)
         threads = getattr(sess_options, "intra_op_num_threads", 0)
-        target = "cuda" if _wants_cuda(providers) else None
+        gpu = _gpu_asked_for(providers, provider_options)
         self._model = compile_or_load(
             path_or_bytes,
             threads if threads > 0 else None,
-            target=target,
+            device=None if gpu == "cuda:0" and is_archive(path_or_bytes) else gpu,
             seed=seed,
             precision=precision,
             skip_padding=skip_padding,
@@ -101,18 +108,24 @@ class InferenceSession:
                 self._compile_again(changed)
         self._model._variants.first()  # A session is ready once it is made.
         self._options = sess_options
-        self._providers = [_CUDA, _CPU] if target else [_CPU]
+        self._providers = [_CUDA, _CPU] if self._gpu else [_CPU]
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
 
     def _compile_again(self, source: Source, **changes: Any) -> None:
-        options = self._model._options.to_json() | changes
+        options: dict[str, Any] = self._model._options.to_json() | {"device": self._gpu} | changes
         self._model = compile_or_load(
             source, self._model._threads_asked, seed=self._model._draws.seed, **options
         )
 
     @property
+    def _gpu(self) -> str | None:
+        options = self._model._options
+        return f"cuda:{options.gpu}" if options.is_for_gpu else None
+
+    @property
     def _provider_options(self) -> dict[str, dict[str, str]]:
-        return {provider: {} for provider in self._providers}
+        gpu = {"device_id": str(self._model._options.gpu)}
+        return {provider: gpu if provider == _CUDA else {} for provider in self._providers}
 
     def run(
         self,
@@ -123,29 +136,39 @@ class InferenceSession:
         timeout: float | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None or an empty list. `timeout` is as for `Model.run`."""
-        if timeout is not None:
-            with stopping.after(timeout):
-                return InferenceSession.run(self, output_names, input_feed, run_options)
+        if timeout is None:
+            return self._run(output_names, input_feed, run_options)
+        with stopping.after(timeout):
+            return self._run(output_names, input_feed, run_options)
+
+    def _run_keeping_on_device(
+        self, names: Sequence[str], feed: Mapping[str, Any], options: Any
+    ) -> list[Any]:
+        return self._run(names, feed, options, True) if self._gpu else self.run(names, feed, options)
+
+    def _run(
+        self, output_names: Sequence[str] | None, feed: Mapping[str, Any], options: Any, stays: bool = False
+    ) -> list[Any]:
         if output_names and (
             isinstance(output_names, str) or not self._positions.keys() >= set(output_names)
         ):
             raise RelaxkitError(
                 f"expected a list of outputs from {list(self._positions)}, got {output_names!r}"
             )
-        if run_options is None:
-            outputs = self._model.run(input_feed)
+        if options is None:
+            outputs = self._model.run(feed, keep_on_device=stays)
         else:
-            outputs = self._run_with_options(input_feed, run_options)
+            outputs = self._run_with_options(feed, options, stays)
         return [outputs[self._positions[name]] for name in output_names] if output_names else outputs
 
-    def _run_with_options(self, feed: Mapping[str, Any], options: Any) -> list[Any]:
+    def _run_with_options(self, feed: Mapping[str, Any], options: Any, stays: bool) -> list[Any]:
         if getattr(options, "terminate", False):
             raise RelaxkitError("the run was not started: RunOptions.terminate is set")
         if self._model._optional_inputs and session_options.is_onnxruntime(options, "RunOptions"):
             session_options.refuse_adapters(options)
         try:
             with stopping.when(lambda: getattr(options, "terminate", False)):
-                return self._model.run(feed)
+                return self._model.run(feed, keep_on_device=stays)
         except RelaxkitError as error:
             if getattr(options, "terminate", False):
                 raise RelaxkitError("the run was stopped: RunOptions.terminate is set") from error
@@ -203,8 +226,8 @@ class InferenceSession:
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> Any:
-        binding.require_cpu(device_type)
-        return binding.as_ort_value(np.zeros(shape, binding.dtype_of(element_type)))
+        device = binding.device_named(device_type, device_id)
+        return binding.as_ort_value(binding.moved_to(device, np.zeros(shape, binding.dtype_of(element_type))))
 
     def io_binding(self) -> binding.IOBinding:
         return binding.IOBinding(self)
@@ -239,12 +262,10 @@ class InferenceSession:
         return self._provider_options
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
-        """Moving between the CPU and a GPU compiles the model for it."""
-        if (on_gpu := _wants_cuda(providers)) != (_CUDA in self._providers):
-            self._compile_again(
-                Source.stored_in(self._model._compiled.archive), target="cuda" if on_gpu else None
-            )
-            self._providers = [_CUDA, _CPU] if on_gpu else [_CPU]
+        """Moving to another device compiles the model for it."""
+        if (gpu := _gpu_asked_for(providers, provider_options)) != self._gpu:
+            self._compile_again(Source.stored_in(self._model._compiled.archive), target=None, device=gpu)
+            self._providers = [_CUDA, _CPU] if gpu else [_CPU]
 
     def get_session_options(self) -> Any:
         if self._options is None and "onnxruntime" in sys.modules:
@@ -290,7 +311,7 @@ class InferenceSession:
         """They tune other providers."""
 
     def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
-        """No graph is captured."""
+        """Graphs are recorded and dropped unasked."""
 
 
 @functools.cache

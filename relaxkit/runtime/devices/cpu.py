@@ -5,7 +5,6 @@ from typing import Any
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.runtime.devices.device import Device
-from relaxkit.runtime.threads import run_on_stock_pool
 
 
 class Cpu(Device):
@@ -13,7 +12,6 @@ class Cpu(Device):
     precisions = ("float32", "int16", "bfloat16", "int8", "int4")
     is_host = True
     register_scope = "global"  # Buffers of other scopes come from the heap.
-    call = staticmethod(run_on_stock_pool)  # type: ignore[assignment]
 
     def complete(self, target: Any) -> Any:
         from tvm.target import codegen
@@ -26,5 +24,5 @@ class Cpu(Device):
         """One that is too wide to overflow. LLVM narrows the operation again, without the promise."""
         return f"{'u' * (is_product and not signed)}int{2 * bits}"
 
-    def open(self) -> Any:
+    def open(self, index: int = 0) -> Any:
         return tensors.CPU

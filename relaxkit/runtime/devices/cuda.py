@@ -17,6 +17,7 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
 from relaxkit.runtime import native
 from relaxkit.runtime.devices.device import Device
+from relaxkit.runtime.gpu import cudart
 from relaxkit.storage import cache
 
 _INSTALL = "pip install 'relaxkit[cuda]'"
@@ -39,10 +40,15 @@ class Cuda(Device):
     def wrapping_type(self, signed: bool, bits: int, is_product: bool) -> str:
         return f"uint{bits}"
 
-    def open(self) -> Any:
+    def open(self, index: int = 0) -> Any:
         if reason := obstacle():
             raise RelaxkitError(f"this model was compiled for CUDA, and no GPU is usable; {reason}")
-        return tvm_ffi.device("cuda", 0)
+        if index >= (count := cudart.device_count()):
+            raise RelaxkitError(f"there is no GPU {index}: the driver shows {count}, counted from 0")
+        return tvm_ffi.device("cuda", index)
+
+    def using(self, handle: Any) -> contextlib.AbstractContextManager[None]:
+        return cudart.on_device(handle.index)
 
     def generating(self) -> contextlib.AbstractContextManager[None]:
         return keeping_source()
@@ -78,7 +84,7 @@ def obstacle() -> str | None:
     if not tvm.runtime.enabled("cuda"):
         if not _load_first("libcuda.so.1"):
             return f"libcuda.so.1 was not found: install an NVIDIA driver for CUDA 13, then {_INSTALL}"
-        found = _load_first("libcudart.so.13", *_in_toolkit("lib*/libcudart.so.13"))
+        found = _load_first(cudart.LIBRARY, *_in_toolkit(f"lib*/{cudart.LIBRARY}"))
         if not (found and _load_first(str(Path(tvm.__file__).with_name("lib") / "libtvm_runtime_cuda.so"))):
             return f"CUDA 13's runtime could not be loaded: {_INSTALL}"
     if not tvm.cuda().exist:
@@ -115,10 +121,10 @@ def compiling_on_load() -> Iterator[None]:
 
 
 def binary_for(source: str) -> bytes:
-    """The kernels as machine code for this GPU, from the cache if they are there."""
+    """The kernels as machine code for the current GPU, from the cache if they are there."""
     import tvm
 
-    arch = "sm_" + tvm.cuda().compute_version.replace(".", "")
+    arch = "sm_" + tvm.cuda(cudart.current_device()).compute_version.replace(".", "")
     key = cache.key_for(arch, source) if cache.size_limit() else None
     if key and (entry := cache.find(key)):
         with contextlib.suppress(RelaxkitError):

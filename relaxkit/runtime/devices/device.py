@@ -1,7 +1,6 @@
 """What differs between the kinds of device, outside their kernels."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 
@@ -24,9 +23,13 @@ class Device:
         """A type in which the code generator lets arithmetic on such integers wrap around."""
         raise NotImplementedError
 
-    def open(self) -> Any:
-        """TVM's handle for the device."""
+    def open(self, index: int = 0) -> Any:
+        """TVM's handle for one such device."""
         raise NotImplementedError
+
+    def using(self, handle: Any) -> contextlib.AbstractContextManager[None]:
+        """Makes it this thread's current device."""
+        return contextlib.nullcontext()
 
     def generating(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds code generation."""
@@ -35,9 +38,3 @@ class Device:
     def loading(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the loading of code."""
         return contextlib.nullcontext()
-
-    def call(self, threads: int, cores: int, forget: Callable, function: Callable, *arguments: Any) -> Any:
-        """Call a program that has no pool.c to do that, then `forget`."""
-        result = function(*arguments)
-        forget()
-        return result

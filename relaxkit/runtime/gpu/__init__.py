@@ -1,0 +1,10 @@
+"""Running a program on an NVIDIA GPU."""
+
+# A module with this attribute will be run by `GpuProgram`, which answers the calls below.
+HAS_RUNTIME = "relaxkit.has_gpu_runtime"
+
+# Saved programs call these by name.
+# (code, kind of error, message) -> the word that a kernel sets to `code`, to have that error raised.
+FAULT = "relaxkit.gpu.fault"
+# (sizes in bytes) -> blocks of memory at least that large, which are the program's until its call ends.
+WORKSPACE = "relaxkit.gpu.workspace"

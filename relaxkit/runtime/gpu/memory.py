@@ -1,0 +1,121 @@
+"""A GPU's memory: the workspace of its programs, and the tensors that outlive a call."""
+
+import ctypes
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm_ffi
+
+from relaxkit.base import tensors
+from relaxkit.base.signature import numpy_dtype
+from relaxkit.runtime import native
+from relaxkit.runtime.gpu import cudart
+
+_SMALLEST_BLOCK = 512
+_in_use: "weakref.WeakValueDictionary[int, Memory]" = weakref.WeakValueDictionary()
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Region(NamedTuple):
+    """Where a dense tensor lies. It does not keep that memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Region":
+        return cls(tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
+
+
+def tensor_at(device: Any, region: Region, release: Callable[[], object] | None = None) -> Any:
+    """A tensor over memory that TVM does not own. `release` is called once nothing refers to it."""
+    memory = (ctypes.c_char * max(region.size, 1)).from_address(region.address)
+    if release:
+        weakref.finalize(memory, release).atexit = False
+    # NumPy only describes it, as the host's. In a DLTensor, the device follows the address.
+    capsule = np.frombuffer(memoryview(memory), np.uint8).__dlpack__()
+    place = _capsule_pointer(capsule, b"dltensor") + ctypes.sizeof(ctypes.c_void_p)
+    (ctypes.c_int32 * 2).from_address(place)[:] = [int(device.dlpack_device_type()), device.index]
+    return tensors.reinterpret(tvm_ffi.from_dlpack(capsule), region.shape, region.dtype)
+
+
+def at_least(device: Any, size: int, block: Any = None) -> Any:
+    """`block` if it has that many bytes, or else a new one with room to grow."""
+    if block is not None and block.shape[0] >= size:
+        return block
+    return tensors.empty(device, [max(size + size // 4, _SMALLEST_BLOCK)], "uint8")
+
+
+def to_host(tensor: Any) -> np.ndarray:
+    """A tensor's values, once the caller's stream has written them."""
+    if tensor.device == tensors.CPU:
+        return tensors.to_numpy(tensor)
+    cudart.wait_for_caller(tensor.device)
+    with cudart.on_device(tensor.device.index):
+        return tensors.to_numpy(tensor)
+
+
+def write(destination: Any, source: Any) -> None:
+    """Copy between dense arrays or GPU tensors of one shape and dtype, and wait until it is done."""
+    if not (on_gpu := [x for x in (destination, source) if isinstance(x, tvm_ffi.Tensor)]):
+        destination[...] = source
+        return
+    source = np.ascontiguousarray(source) if isinstance(source, np.ndarray) else source
+    to, read = (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr() for x in (destination, source))
+    device = on_gpu[0].device
+    with cudart.on_device(device.index):
+        cudart.copy(to, read, Region.of(on_gpu[0]).size, stream := cudart.callers_stream(device))
+        cudart.wait(stream)
+
+
+class Memory:
+    """What the programs on one GPU share. It is freed with the last of them."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self.workspace_lock = native.ForkSafeLock()
+        # Counts the times that the workspace has moved, which ends the graphs recorded until then.
+        self.moves = 0
+        self._blocks: list[Any] = []
+        self._sizes: list[int] = []
+        self._workspace = tvm_ffi.Array([])
+        self._spare: dict[tuple[int, int], list[Any]] = defaultdict(list)
+
+    @classmethod
+    def of(cls, device: Any) -> "Memory":
+        with native.lock:
+            return _in_use.setdefault(device.index, cls(device))
+
+    def workspace(self, sizes: Sequence[int]) -> Any:
+        """For the holder of `workspace_lock`: blocks of at least these sizes."""
+        missing: list[Any] = [None] * (len(sizes) - len(self._blocks))
+        if missing or any(map(int.__gt__, sizes, self._sizes)):
+            blocks = [*self._blocks, *missing]
+            blocks[: len(sizes)] = (
+                at_least(self._device, *pair) for pair in zip(sizes, blocks, strict=False)
+            )
+            self.moves += any(old is not new for old, new in zip(self._blocks, blocks, strict=False))
+            self._blocks, self._sizes = blocks, [block.shape[0] for block in blocks]
+            self._workspace = tvm_ffi.Array(blocks)
+        return self._workspace
+
+    def result(self, like: Region) -> Any:
+        """An unwritten tensor. Once it is dropped, its memory serves a later one on the same stream."""
+        size = 1 << (max(like.size, _SMALLEST_BLOCK) - 1).bit_length()
+        spare = self._spare[size, cudart.callers_stream(self._device)]
+        try:
+            block = spare.pop()
+        except IndexError:
+            block = tensors.empty(self._device, [size], "uint8")
+        return tensor_at(self._device, like._replace(address=block.data_ptr()), lambda: spare.append(block))

@@ -1,0 +1,42 @@
+"""CUDA graphs of the calls that repeat: one launch for all of a call's kernels."""
+
+import logging
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from relaxkit.runtime.gpu import cudart
+
+_KEPT = 64
+# Recording costs several calls, and an address may come twice by chance.
+_RECORDED_AT_SIGHTING = 3
+
+
+class Replays:
+    """The most recent kinds of call, each with its graph or with the number of times it has come."""
+
+    def __init__(self) -> None:
+        self._calls: OrderedDict[Hashable, cudart.Graph | int] = OrderedDict()
+        self._records = os.environ.get("RELAXKIT_CUDA_GRAPHS") != "0"
+
+    def clear(self) -> None:
+        self._calls.clear()
+
+    def run(self, key: Hashable, work: Callable[[int], Any], stream: int) -> Any:
+        """`work(stream)`, whose launches and result are the same for the same key."""
+        if not self._records:
+            return work(stream)
+        known = self._calls.pop(key, 0)
+        if isinstance(known, int) and (known := known + 1) == _RECORDED_AT_SIGHTING:
+            try:
+                known = cudart.Graph(work)
+            except Exception as error:  # A fault of the call's own comes again below.
+                logging.getLogger("relaxkit").info("no CUDA graph was recorded: %s", error)
+        self._calls[key] = known
+        if len(self._calls) > _KEPT:
+            self._calls.popitem(last=False)
+        if isinstance(known, int):
+            return work(stream)
+        known.launch(stream)
+        return known.result
