@@ -17,6 +17,8 @@ from relaxkit.frontend.errors import Unsupported
 
 aten = torch.ops.aten
 
+DEVICE_TYPES = ("cpu", "cuda")
+
 READ_STORAGE = (aten.as_strided.default, torch.ops.prims.as_strided.default)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n\s*(.*)')
@@ -110,8 +112,8 @@ def storage_owner(node: fx.Node) -> fx.Node:
 
 def require_supported(tensor: Any) -> None:
     if isinstance(tensor, torch.Tensor):
-        if tensor.device.type != "cpu":
-            raise Unsupported(f"only tensors on the CPU are supported, not on {tensor.device}")
+        if tensor.device.type not in DEVICE_TYPES:
+            raise Unsupported(f"only tensors on the CPU or on CUDA are supported, not on {tensor.device}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise Unsupported("only dense tensors are supported")
         if tensor.dtype not in TYPES:

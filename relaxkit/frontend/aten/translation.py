@@ -229,7 +229,7 @@ def stored(tensor: torch.Tensor) -> Term:
     """The term for a tensor whose values are known."""
     traced.require_supported(tensor)
     with torch.utils._python_dispatch._disable_current_modes():
-        plain = tensor.detach().resolve_neg().to(terms.held_as(tensor.dtype))
+        plain = tensor.detach().resolve_neg().to("cpu", terms.held_as(tensor.dtype))
         term = terms.constant(np.from_dlpack(plain), tensor.dtype)
     term.unrounded = False
     return term

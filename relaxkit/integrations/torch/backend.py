@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="relaxkit")`, for inference on the CPU."""
+"""`torch.compile(model, backend="relaxkit")`, for inference."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,7 @@ class _NoGradient(torch.autograd.Function):
         raise RelaxkitError("the relaxkit backend is for inference: it computes no gradients")
 
 
-def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
+def _settings(mode: str | None, given: Mapping[str, Any], has_gpu_inputs: bool) -> Settings:
     """A mistake here is an error, where later it would look like a graph that cannot be compiled."""
     if mode not in _MODES:
         raise RelaxkitError(f"mode must be one of {', '.join(map(str, _MODES))}, not {mode!r}")
@@ -46,8 +46,11 @@ def _settings(mode: str | None, given: Mapping[str, Any]) -> Settings:
             f"there is no option {min(unknown)!r}; there are freeze, strict, {', '.join(defaults)}"
         )
     options = defaults | options
+    if options["target"] is None and (has_gpu_inputs or options["device"] is not None):
+        options["target"] = "cuda"
     check_threads(options["threads"])
     checked = Options.checked(*(options[name] for name in ("target", "precision", "disable", "extra_passes")))
+    checked.on(options["device"])
     passes = {"disable": checked.disable, "extra_passes": checked.extra_passes}
     relaxkit.get_pipeline(resolve_target(checked.target), **checked.for_pipeline)
     return Settings(bool(freeze), bool(strict), options | passes)
@@ -68,7 +71,7 @@ def compile_graph(
     then compiled again after a change to them, unless that was made through `.data`.
     """
     try:
-        settings = _settings(mode, options or {})
+        settings = _settings(mode, options or {}, any(getattr(x, "is_cuda", False) for x in example_inputs))
     except RelaxkitError as error:
         return _raising(error)
     reporter = Reporter(settings.strict)

@@ -30,7 +30,7 @@ def _mark(tensor: torch.Tensor) -> None:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(np.from_dlpack(tensor.detach().contiguous().reshape(-1).view(torch.uint8)).data)
+    return zlib.crc32(np.from_dlpack(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)).data)
 
 
 class Snapshot:

@@ -135,6 +135,7 @@ def _places_of_weights(inputs: list[fx.Node]) -> list[int]:
         place
         for place in metadata.static_input_indices
         if isinstance(value := traced.value(inputs[place]), torch.Tensor)
-        and (value.dtype in terms.TYPES and value.device.type == "cpu" and value.layout == torch.strided)
+        and (value.dtype in terms.TYPES and value.layout == torch.strided)
+        and value.device.type in traced.DEVICE_TYPES
         and not metadata.input_info[place].mutates_data
     ]

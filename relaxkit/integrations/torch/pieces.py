@@ -34,6 +34,8 @@ def compile_piece(
     """A function from `writer.inputs` to the results, which have the strides that were traced."""
     outputs: list[Term] = []
     restorers = [_add_result(node, translation.values[node], outputs) for node in results]
+    gpu = _gpu_of([*writer.inputs, *results])
+    options = {**options, "device": gpu} if gpu else options
     try:
         model = relaxkit.compile(
             onnx_source.with_initializers(writer.model(outputs), writer.arrays), **options
@@ -45,10 +47,20 @@ def compile_piece(
     names = [node.name for node in writer.inputs]
 
     def run_in_relaxkit(*arguments: Any) -> list[Any]:
-        arrays = model.run(dict(zip(names, map(_to_numpy, arguments), strict=True)))
+        feed = (_to_gpu(x, gpu) for x in arguments) if gpu else map(_to_numpy, arguments)
+        arrays = model.run(dict(zip(names, feed, strict=True)), keep_on_device=bool(gpu))
         return [restore(arrays) for restore in restorers]
 
     return run_in_relaxkit
+
+
+def _gpu_of(nodes: Sequence[fx.Node]) -> torch.device | None:
+    """A piece runs on the first GPU that it takes a tensor from, or else gives one to."""
+    return next((x.device for x in map(traced.value, nodes) if getattr(x, "is_cuda", False)), None)
+
+
+def _to_gpu(value: Any, gpu: torch.device) -> Any:
+    return value.to(gpu) if getattr(value, "is_cuda", False) else _to_numpy(value)
 
 
 def _to_numpy(value: Any) -> Any:
@@ -58,13 +70,15 @@ def _to_numpy(value: Any) -> Any:
     return np.from_dlpack(tvm_ffi.from_dlpack(value.detach() if value.requires_grad else value))
 
 
-def _to_torch(array: np.ndarray) -> torch.Tensor:
+def _to_torch(array: Any) -> torch.Tensor:
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)
     if array.dtype.isbuiltin != 1:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
 
-def _add_result(node: fx.Node, term: Term, outputs: list[Term]) -> Callable[[list[np.ndarray]], Any]:
+def _add_result(node: fx.Node, term: Term, outputs: list[Term]) -> Callable[[list[Any]], Any]:
     """Add the model's outputs for a node, and return what makes its tensor of them.
 
     A dense result is computed with its axes in their order in memory, so it needs no copy.
@@ -81,10 +95,13 @@ def _add_result(node: fx.Node, term: Term, outputs: list[Term]) -> Callable[[lis
     if strides_are_output := not (is_static or traced.has_strides_of(value, order)):
         outputs.append(terms.sizes(strides))
 
-    def restore(arrays: list[np.ndarray]) -> torch.Tensor:
+    device = value.device
+
+    def restore(arrays: list[Any]) -> torch.Tensor:
         tensor = _to_torch(arrays[place])
+        tensor = tensor if tensor.device == device else tensor.to(device)
         tensor = tensor.permute(axes) if axes else tensor
-        wanted = tuple(arrays[place + 1].tolist()) if strides_are_output else strides
+        wanted = tuple(_to_torch(arrays[place + 1]).tolist()) if strides_are_output else strides
         if not (is_static or strides_are_output) or tensor.stride() == wanted:
             return tensor
         if dense is not None:  # They differ on axes of size 1.
