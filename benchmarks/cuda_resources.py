@@ -15,7 +15,7 @@ from benchmarks.suite import SUITE, model_path
 from benchmarks.timing import report
 from relaxkit.passes.core.record import recording
 from relaxkit.runtime.devices import cuda
-from relaxkit.tir_kernels.cuda import attention, elementwise, linear, rows, scan
+from relaxkit.tir_kernels.cuda import attention, elementwise, linear, packed, rows, scan
 from relaxkit.tir_kernels.dims import as_dim
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue, Step
 from relaxkit.tir_kernels.specs import Attention, Rotation, Window
@@ -41,10 +41,15 @@ def _conv(dtype: str) -> tvm.IRModule:
     return linear.conv(window, _biased(*shape).then("relu"), dtype)
 
 
-def _attention(width: int) -> tvm.IRModule:
+def _packed() -> tvm.IRModule:
+    layout = packed.Layout(3072, 768, 32, 4, False)
+    return packed.packed_linear(View.of((_M, 768)), layout, (_M, 3072), _biased(_M, 3072))
+
+
+def _attention(width: int, halves: bool = False) -> tvm.IRModule:
     q, k = (View.of((_B, length, 12, width)).permute([0, 2, 1, 3]) for length in (_M, _N))
     mask = View.of((_M, _N)).broadcast_to((_B, 12, _M, _N))
-    return attention.attention(Attention(q, k, k, q, NO_EPILOGUE.then("add", mask), True, False))
+    return attention.attention(Attention(q, k, k, q, NO_EPILOGUE.then("add", mask), True, False), halves)
 
 
 def _rope() -> tvm.IRModule:
@@ -64,11 +69,14 @@ KERNELS: dict[str, Callable[[], tvm.IRModule]] = {
     "matmul": lambda: linear.matmul(View.of((_B, _M, _K)), View.of((_B, _K, _N)), (_B, _M, _N)),
     "linear": lambda: _linear("float32"),
     "linear, float16": lambda: _linear("float16"),
+    "linear, 4-bit": _packed,
     "conv": lambda: _conv("float32"),
     "conv, float16": lambda: _conv("float16"),
     "attention, 64 wide": lambda: _attention(64),
     "attention, 128 wide": lambda: _attention(128),
     "attention, 256 wide": lambda: _attention(256),
+    "attention, 64 wide, float16": lambda: _attention(64, True),
+    "attention, 128 wide, float16": lambda: _attention(128, True),
     "rope": _rope,
     "LayerNorm": lambda: _norm(_N, True),
     "RMSNorm": lambda: _norm(4096, False),

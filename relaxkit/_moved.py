@@ -30,6 +30,7 @@ _MODULES = {
     "passes.isolate_unfusable": ["passes.finalize.isolate_unfusable"],
     "passes.kv_cache": ["passes.rewrite.kv_cache"],
     "passes.legalize": ["passes.finalize.legalize"],
+    "passes.lower.cpu.kv_cache": ["passes.lower.common.kv_cache"],
     "passes.lower.norm": ["passes.lower.common.matches"],
     "passes.plan_memory": ["passes.finalize.plan_memory"],
     "passes.precompute": ["passes.rewrite.precompute"],

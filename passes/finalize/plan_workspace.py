@@ -16,6 +16,7 @@ from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, most, prod
 REPLAYABLE = "relaxkit.replayable"
 _ALLOCATE, _VIEW = "relax.builtin.alloc_tensor", "runtime.TVMTensorCreateView"
 _WITHOUT_DEVICE_WORK = {_ALLOCATE, "relax.reshape", "relax.shape_of", "vm.builtin.tuple_getitem", FAULT}
+_WITHOUT_DEVICE_WORK |= {"relax.memory.view", "relax.memory.ensure_zero_offset"}
 _TYPICAL_SIZE = 64
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from relaxkit.base import extensions
 from relaxkit.passes.core.graph import CONVOLUTIONS, POOLS, Expr, operator_name
+from relaxkit.passes.lower.common import kv_cache
 from relaxkit.passes.lower.cpu import (
     attention,
     conv,
     elementwise,
     embedding,
-    kv_cache,
     linear,
     quantized,
     rows,
@@ -41,6 +41,9 @@ _OWN: dict[str, list[tuple[Lowering, list[str]]]] = {
     ],
     "cuda": [
         (products.lower_linear, ["linear", "gated", "matmul"]),
+        (products.lower_packed_linear, ["linear_4bit"]),
+        (products.lower_packed_lookup, ["take"]),
+        (kv_cache.lower_append, ["append"]),
         (products.lower_conv, ["conv", *CONVOLUTIONS]),
         (others.lower_attention, ["attention"]),
         (others.lower_rope, ["rope"]),

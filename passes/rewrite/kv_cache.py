@@ -54,7 +54,7 @@ class CachedDecoder:
 def cache_in_place(
     mod: tvm.IRModule, roles: Sequence[str], logits: int, presents: Sequence[int], narrow: bool = False
 ) -> CachedDecoder:
-    """Rewrite `main` for a CPU, or raise `Refusal`.
+    """Rewrite `main`, or raise `Refusal`.
 
     `roles` has "tokens", "mask", "positions", "zeros" or "past" for each parameter. `logits` is an output's
     index, and `presents` has one for each past. A `narrow` cache holds keys and values in float16.

@@ -23,6 +23,7 @@ from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutines
 from relaxkit.passes.finalize.share_leftovers import ShareLeftovers
 from relaxkit.passes.finalize.share_shapes import ShareShapes, SortShapeArithmetic
 from relaxkit.passes.finalize.store_lets import StoreLets
+from relaxkit.passes.lower.cuda.float16 import UseFloat16
 from relaxkit.passes.lower.lift import LiftPacking, MarkWeights
 from relaxkit.passes.rewrite.padding import SkipPadding
 from relaxkit.passes.rewrite.precompute import Precompute
@@ -43,7 +44,7 @@ def _stages(
             InsertChecks(target),
             relax.transform.CanonicalizeBindings(),
             passes.Canonicalize(),
-            *([] if device_of(target).is_host and precision != "bfloat16" else [WidenWeights()]),
+            *([WidenWeights()] if precision == "bfloat16" else []),
         ],
         "rewrite": [
             *([MarkWeights(will_lift)] if device_of(target).is_host else []),
@@ -64,7 +65,11 @@ def _stages(
             passes.FuseNorm(),
             passes.FuseFMA(),
         ],
-        "lower": [passes.LowerToKernels(target, precision), LiftPacking()],
+        "lower": [
+            passes.LowerToKernels(target, precision),
+            *([] if device_of(target).is_host else [UseFloat16(precision)]),
+            LiftPacking(),
+        ],
         # TVM compiles the rest.
         "legalize": [
             _under(target, relax.backend.DispatchSampling()),

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from relaxkit.api.model import Model
-from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import numpy_dtype
 from relaxkit.generation import decoders
-from relaxkit.generation.decoders import Decoder, InPlaceDecoder, cache_parts
+from relaxkit.generation.cache import Cache
+from relaxkit.generation.decoders import Decoder, InPlaceDecoder
 from relaxkit.generation.loop import require_model, stream
 from relaxkit.generation.request import Continuation, Request, prompt_tokens
 from relaxkit.generation.sampling import whole_number
@@ -100,14 +100,13 @@ class Batch:
         )
         self._names = [spec.name for spec in self._program.inputs]
         self._token_type = numpy_dtype(self._program.inputs[0].dtype or "int64")
-        self._bytes = np.empty((slots, 0, self._program.notes["bytes_per_token"]), np.uint8)
-        self._cache: Any = None
+        self._cache = Cache(self._program, slots)
 
     def add(self, decoder: InPlaceDecoder) -> None:
         """Take over what the decoder has read."""
-        self._make_room(length := len(decoder.tokens))
-        for part, own in zip(self._parts(length), decoder.parts(length), strict=True):
-            part[len(self.lengths)] = own[0]
+        length = len(decoder.tokens)
+        self._cache.make_room(length + 1, max(self.lengths, default=0))
+        self._cache.take(len(self.lengths), decoder.cache, 0, length)
         self.lengths.append(length)
 
     def remove(self, slot: int) -> None:
@@ -115,35 +114,20 @@ class Batch:
         length = self.lengths.pop()
         if slot < len(self.lengths):
             self.lengths[slot] = length
-            for part in self._parts(length):
-                part[slot] = part[len(self.lengths)]
+            self._cache.take(slot, self._cache, len(self.lengths), length)
 
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Add a token to each sequence, and return a row of logits for each."""
-        self._make_room(longest := max(self.lengths))
+        longest = max(self.lengths)
+        self._cache.make_room(longest + 1, longest)
         sides = {n: self._side.run({"sizes": np.array([n, 1])}) for n in set(self.lengths)}
         ranks = (len(spec.shape or ()) for spec in self._program.inputs[4:])
         stacked = map(_stacked, zip(*map(sides.__getitem__, self.lengths), strict=True), ranks)
         ids = np.array(tokens, self._token_type)[:, None]
-        arguments = ids, np.array(self.lengths), np.array([longest]), self._cache, *stacked
+        arguments = ids, np.array(self.lengths), np.array([longest]), self._cache.tensor, *stacked
         (logits,) = self._program.run(dict(zip(self._names, arguments, strict=True)))
         self.lengths = [length + 1 for length in self.lengths]
         return logits.reshape(len(tokens), -1)
-
-    def _parts(self, length: int) -> list[np.ndarray]:
-        return cache_parts(self._program, self._bytes, length)
-
-    def _make_room(self, length: int) -> None:
-        """For one token more."""
-        slots, capacity, width = self._bytes.shape
-        if length >= capacity:
-            filled = self._parts(longest := max(self.lengths, default=0))
-            capacity = decoders.aligned_capacity(max(2 * longest, length + decoders.FIRST_ROOM))
-            self._bytes = tensors.aligned_bytes(slots * capacity * width).reshape(slots, capacity, width)
-            self._bytes.fill(0)  # A hidden value has the weight 0, which would not hide a NaN.
-            self._cache = tensors.borrow(self._bytes)
-            for part, old in zip(self._parts(longest), filled, strict=True):
-                part[...] = old
 
 
 def _stacked(values: Sequence[np.ndarray], rank: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,19 +10,15 @@ from typing import Any
 import numpy as np
 
 from relaxkit.api.model import Model
-from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import numpy_dtype
 from relaxkit.compiler.options import Variant
+from relaxkit.generation.cache import Cache
 from relaxkit.generation.interface import Interface
-from relaxkit.runtime.devices import DEVICES, resolve_target
+from relaxkit.runtime.devices import resolve_target
 from relaxkit.runtime.program import Program
 
 _log = logging.getLogger("relaxkit")
-# Every part of a cache is aligned if its capacity is a multiple of this.
-_CAPACITY_STEP = tensors.ALIGNMENT
-# Room for this many new tokens is made at first; after that the cache doubles when it is full.
-FIRST_ROOM = 256
 
 # Scales that a quantized model takes from a whole tensor let later tokens change earlier ones by less.
 _LEAK = 0.1
@@ -89,20 +84,18 @@ class InPlaceDecoder(Decoder):
         self._program, self._names = program, [spec.name for spec in program.inputs]
         self._token_type = numpy_dtype(program.inputs[0].dtype or "int64")
         self.limit = program.notes["positions"]
-        self._bytes = np.empty((0, program.notes["bytes_per_token"]), np.uint8)
-        self._cache: Any = None
+        self.cache = Cache(program)
 
     def _run(self, tokens: Sequence[int]) -> np.ndarray:
         past = len(self.tokens)
-        if past + len(tokens) > len(self._bytes):
-            self._grow(max(2 * past, past + len(tokens) + FIRST_ROOM))
+        self.cache.make_room(past + len(tokens), past)
         if not past and self.interface.having("has_past"):
             # Traced with one token, a merged export's branch for a past may lack the causal mask.
             logits = super()._run(tokens)
-            self._fill(list((self._pasts or {}).values()), len(tokens))
+            self.cache.write(list((self._pasts or {}).values()), len(tokens))
             self._pasts = None
             return logits
-        arguments = np.array([tokens], self._token_type), np.array([past]), self._cache
+        arguments = np.array([tokens], self._token_type), np.array([past]), self.cache.tensor
         return self._program.run(dict(zip(self._names, arguments, strict=True)))[0].reshape(-1)
 
     def looks_ahead(self) -> bool:
@@ -112,37 +105,8 @@ class InPlaceDecoder(Decoder):
         firsts = []
         for following in (0, 1):
             self._run([1, following])
-            firsts.append([part.copy() for part in self.parts(1)])
+            firsts.append(self.cache.read(1))
         return any(abs(a - b).max() > _LEAK * abs(a).max() for a, b in zip(*firsts, strict=True))
-
-    def _grow(self, wanted: int) -> None:
-        capacity, width = aligned_capacity(wanted), self._bytes.shape[1]
-        filled = self.parts(len(self.tokens))
-        self._bytes = tensors.aligned_bytes(capacity * width).reshape(capacity, width)
-        self._cache = tensors.borrow(self._bytes)
-        self._fill(filled, len(self.tokens))
-
-    def _fill(self, values: list[np.ndarray], length: int) -> None:
-        for part, value in zip(self.parts(length), values, strict=True):
-            part[...] = value
-
-    def parts(self, length: int) -> list[np.ndarray]:
-        return cache_parts(self._program, self._bytes, length)
-
-
-def cache_parts(program: Program, cache: np.ndarray, length: int) -> list[np.ndarray]:
-    """The first `length` tokens of each past, in the memory of a cache of ([slots,] capacity, bytes)."""
-    (*slots, capacity, _), parts = cache.shape, []
-    for part in program.notes["parts"]:
-        axis, shape = part["axis"], [*slots, *part["shape"][len(slots) :]]
-        shape[axis], start = capacity, part["offset"] * capacity * math.prod(slots)
-        whole: np.ndarray = np.ndarray(shape, numpy_dtype(part["dtype"]), cache, start)
-        parts.append(whole[(slice(None),) * axis + (slice(length),)])
-    return parts
-
-
-def aligned_capacity(tokens: int) -> int:
-    return math.ceil(tokens / _CAPACITY_STEP) * _CAPACITY_STEP
 
 
 def open_decoder(model: Model) -> Decoder:
@@ -192,10 +156,9 @@ def rewritten_program(model: Model, interface: Interface, name: str, rewrite: Ca
         from relaxkit.passes.core.graph import Refusal
         from relaxkit.tir_kernels.cpu.machine import Machine
 
-        options = model._variants.options
-        narrow = (
-            options.precision not in ("float32", "int16")
-            and Machine.of(resolve_target(options.target)).converts_float16
+        options = model._options
+        narrow = options.precision not in ("float32", "int16") and (
+            options.is_for_gpu or Machine.of(resolve_target(options.target)).converts_float16
         )
         roles = [role for role in interface.roles if role not in ("has_past", "one")]
         try:
@@ -203,8 +166,6 @@ def rewritten_program(model: Model, interface: Interface, name: str, rewrite: Ca
         except Refusal as refusal:
             raise RelaxkitError(str(refusal)) from None
 
-    if (code := model._compiled.archive.manifest.program) and not DEVICES[code.device].is_host:
-        raise RelaxkitError("it is only kept in place on a CPU")
     step = interface.feed([0], past=1)
     values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}
     return model._variants.program(Variant(name, {"values": values}, prepare))

@@ -17,21 +17,25 @@ def _large_tiles_for_few_heads(monkeypatch):
     monkeypatch.setattr(kernels, "ENOUGH_BLOCKS", HEADS)
 
 
-def attention(depth, width, maskable=True, zero_nan_rows=False, keys_transposed=False):
+def attention(depth, width, maskable=True, zero_nan_rows=False, keys_transposed=False, halves=False):
     """Returns check(queries, keys, mask), for heads that lie side by side and share their keys and values."""
     n, m = as_dim("queries"), as_dim("keys")
     q, out = (View.of((n, HEADS, size)).permute([1, 0, 2]) for size in (depth, width))
     k = View.of((depth, m)).swap_last_axes() if keys_transposed else View.of((m, depth))
     k, v = k.broadcast_to((HEADS, m, depth)), View.of((m, width)).broadcast_to((HEADS, m, width))
     score = NO_EPILOGUE.then("multiply", depth**-0.5).then("add", View.of((n, m)).broadcast_to((HEADS, n, m)))
-    run = build(kernels.attention(Attention(q, k, v, out, score, maskable, zero_nan_rows)))
+    run = build(kernels.attention(Attention(q, k, v, out, score, maskable, zero_nan_rows), halves))
 
     def check(queries, keys, mask=None):
         q, k, v = random(queries, HEADS, depth), random(keys, depth), random(1, keys, width)[0]
         mask = random(queries, keys) if mask is None else mask.astype(np.float32)
         weights = softmax(np.einsum("qhd,kd->hqk", q, k) * np.float32(depth**-0.5) + mask)
         wanted = np.einsum("hqk,kd->qhd", np.nan_to_num(weights) if zero_nan_rows else weights, v)
-        assert_close(run(q, k.T.copy() if keys_transposed else k, v, mask, out=wanted.shape), wanted)
+        assert_close(
+            run(q, k.T.copy() if keys_transposed else k, v, mask, out=wanted.shape),
+            wanted,
+            2e-3 if halves else 1e-5,
+        )
 
     return check
 
@@ -66,3 +70,11 @@ def test_hidden_tiles_are_skipped(emulator):
             check(64, 256, mask)
         accesses.append(traffic.shared_accesses)
     assert accesses[1] < accesses[0] / 3
+
+
+@pytest.mark.parametrize(("depth", "width"), [(64, 64), (10, 35), (128, 128)])
+def test_tensor_cores(depth, width):
+    check = attention(depth, width, maskable=depth != 128, keys_transposed=depth == 10, halves=True)
+    for queries, keys in [(5, 0), (1, 3), (3, 31), (67, 130)]:
+        check(queries, keys)
+    check(70, 140, np.where(np.tri(70, 140, 70) * (np.arange(140) > 66), 0, LOWEST))

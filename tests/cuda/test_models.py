@@ -142,3 +142,11 @@ def test_extremes_keep_nan_and_infinity():
     wanted = x.max(2, keepdims=True), x.argmin(2, keepdims=True), x.reshape(3, 1, -1, 2).max(3)
     for ours, theirs in zip(relaxkit.compile(model(text), "cuda").run({"x": x}), wanted, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_names_that_are_no_identifiers_in_cuda():
+    proto = model(
+        '(float["new", "größe */"] "class") => (float[?, ?] y) { a = Softmax("class")  y = Sin(a) }'
+    )
+    feed = {"class": rand(0, 3, 5)}
+    assert_same(relaxkit.compile(proto, "cuda").run(feed), oracle(proto).run(None, feed))

@@ -38,7 +38,7 @@ def test_a_graph_of_gpu_tensors_runs_there_and_its_results_stay(emulator, monkey
 
     monkeypatch.setattr(pieces, "_to_torch", Result)
     x, weights = random(5, 8), random(8, 4)
-    graph = Graph(module, backend._settings(None, {"strict": True}, True), Reporter(True))
+    graph = Graph(module, backend._settings(None, {"strict": True}, [torch.float32]), Reporter(True))
     results = graph([tvm.runtime.tensor(array, tvm.cuda(1)) for array in (x, weights)])
     assert places == ["cuda:1", "cuda:1", "cpu"]
     for result, expected in zip(results, layer(torch.tensor(x), torch.tensor(weights)), strict=True):

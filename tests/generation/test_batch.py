@@ -64,7 +64,7 @@ def test_a_narrow_cache_is_close(llama):
     for length in (3, 16):
         close(narrow.step(narrow.rewind(tokens[:length])), open_decoder(llama).step(tokens[:length]), 0.1)
         together.add(narrow)
-    assert narrow.parts(1)[0].dtype == np.float16
+    assert narrow.cache.read(1)[0].dtype == np.float16
     for row, length in zip(together.step([tokens[3], tokens[16]]), (4, 17), strict=True):
         close(row, narrow.step(narrow.rewind(tokens[:length])), 0.02)
 

@@ -93,10 +93,10 @@ def test_a_shifted_position_table_ends_the_text():
 def test_the_cache_stays_where_it_is_between_tokens(summing):
     decoder = open_decoder(summing[0])
     decoder.step(PROMPT)
-    memory, before = decoder._bytes, decoder.parts(len(PROMPT))[0].copy()
+    memory, before = decoder.cache.tensor, decoder.cache.read(len(PROMPT))[0]
     decoder.step([1])
-    assert decoder._bytes is memory
-    np.testing.assert_array_equal(decoder.parts(len(PROMPT))[0], before)
+    assert decoder.cache.tensor is memory
+    np.testing.assert_array_equal(decoder.cache.read(len(PROMPT))[0], before)
 
 
 def test_the_program_refuses_to_write_past_its_cache(summing):

@@ -1,12 +1,13 @@
-"""Add, fused multiply-add and RoPE: each thread takes four neighbours, in one access where it can."""
+"""Add, fused multiply-add, RoPE and the write into a KV cache."""
 
 import tvm
 
 from relaxkit.tir_kernels.cuda.access import Writer, write
 from relaxkit.tir_kernels.cuda.threads import QUAD, T, is_multiple, lanes, launch, split, wide
-from relaxkit.tir_kernels.dims import Shape, ceil_div, product
+from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, product
 from relaxkit.tir_kernels.script import as_module, flat
 from relaxkit.tir_kernels.specs import Rotation
+from relaxkit.tir_kernels.view import View
 
 _THREADS = 256
 
@@ -65,3 +66,28 @@ def rope(spec: Rotation) -> tvm.IRModule:
                     write(out, row * width + half + group * count, count, b)
 
     return as_module(main, *halves)
+
+
+def append(new: View, cache_shape: Shape, axis: int, past: Dim | None, dtype: str) -> tvm.IRModule:
+    """As the CPU's `append`, with a thread for each value."""
+    place, size = (
+        View.of(cache_shape).slice(axis, 0 if past is None else past, new.shape[axis]),
+        product(new.shape),
+    )
+    assert place is not None
+
+    @T.prim_func(s_tir=True)
+    def main(
+        cache: T.Buffer(cache_shape, dtype),
+        source: T.Buffer(new.base, new.dtype),
+        lengths: T.Buffer(new.shape[:1], "int64"),
+    ) -> None:
+        slots, values = flat(cache), flat(source)
+        with launch(ceil_div(size, _THREADS), _THREADS) as (block, thread):
+            index = T.meta_var(wide(block) * _THREADS + thread)
+            at = T.meta_var(split(index, new.shape))
+            if index < size:
+                shift = T.meta_var(lengths[at[0]] * product(cache_shape[axis + 1 :]) if past is None else 0)
+                slots[place.offset(*at) + shift] = values[new.offset(*at)].astype(dtype)
+
+    return as_module(main, outputs=0, without=[] if past is None else ["lengths"])

@@ -29,8 +29,8 @@ class FloatTile:
     quads: tuple[int, int]
 
     def multiply(self, p: Problem) -> None:
-        # The addresses of a convolution's windows would not fit beside the largest tile.
-        lean = isinstance(p.left, Matrices)
+        # A convolution's addresses, or the scales of packed weights, would not fit beside the largest tile.
+        lean = isinstance(p.left, Matrices) and isinstance(p.right, Matrices)
         with launch(p.blocks(self.rows, self.columns), _THREADS, lean) as (block, thread):
             _Block(self, p, block, thread).run()
 

@@ -1,6 +1,6 @@
 """The tensor-core product: both sides are float16 in shared memory, and the sums are float32.
 
-The left side is rounded on its way there, so the tensors between kernels stay float32.
+A side that is float32 is rounded on its way there.
 """
 
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from relaxkit.tir_kernels.dims import Dim, ceil_div
 from relaxkit.tir_kernels.script import Buffer, Expr, name_buffers
 
 # A tensor core multiplies fragments of this many rows, columns and steps of depth.
-_SIDE = 16
-_FRAGMENT = (_SIDE, _SIDE, _SIDE)
+SIDE = 16
+FRAGMENT = (SIDE, SIDE, SIDE)
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class HalfTile:
 HALF_TILES = (HalfTile(128, 128, 32, (2, 4)), HalfTile(64, 64, 64, (2, 2)), HalfTile(32, 32, 64, (2, 2)))
 
 
-def _fragments(count: int, dtype: str, use: str) -> Buffer:
-    return T.alloc_buffer([count * _SIDE * _SIDE], dtype, scope=f"wmma.{use}")
+def fragments(count: int, dtype: str, use: str) -> Buffer:
+    return T.alloc_buffer([count * SIDE * SIDE], dtype, scope=f"wmma.{use}")
 
 
 class _Block:
@@ -46,13 +46,13 @@ class _Block:
         self.tile, self.p, self.thread = tile, p, thread
         self.batch, self.row, self.column = p.locate(block, tile.rows, tile.columns)
         self.y, self.x = thread // WARP // tile.warps[1], thread // WARP % tile.warps[1]
-        self.down, self.across = tile.rows // tile.warps[0] // _SIDE, tile.columns // tile.warps[1] // _SIDE
+        self.down, self.across = tile.rows // tile.warps[0] // SIDE, tile.columns // tile.warps[1] // SIDE
         # An odd number of 16-byte pieces, so that eight lines of a fragment cover every bank once.
         self.pitch = tile.depth + 8
         self.memory = T.alloc_buffer(
             (2 * (tile.rows + tile.columns) * self.pitch,), "float16", scope="shared"
         )
-        self.sums = _fragments(self.down * self.across, "float32", "accumulator")
+        self.sums = fragments(self.down * self.across, "float32", "accumulator")
         name_buffers(self)
 
     def _at(self, half: Dim, line: Dim, k: Dim) -> Expr:
@@ -74,7 +74,7 @@ class _Block:
     def run(self) -> None:
         tile, p = T.meta_var((self.tile, self.p))
         for i in T.unroll(self.down * self.across):
-            T.tvm_fill_fragment(self.sums.data, *_FRAGMENT, i, ZERO)
+            T.tvm_fill_fragment(self.sums.data, *FRAGMENT, i, ZERO)
         left = T.meta_var(self._stager(p.left, self.row, tile.rows))
         right = T.meta_var(self._stager(p.right, self.column, tile.columns))
         double_buffered(ceil_div(p.depth, tile.depth), left, right, self._deposit, self._accumulate)
@@ -94,37 +94,37 @@ class _Block:
 
     @T.inline
     def _accumulate(self, half: Dim) -> None:
-        a, b = _fragments(self.down, "float16", "matrix_a"), _fragments(self.across, "float16", "matrix_b")
-        for step in T.unroll(self.tile.depth // _SIDE):
+        a, b = fragments(self.down, "float16", "matrix_a"), fragments(self.across, "float16", "matrix_b")
+        for step in T.unroll(self.tile.depth // SIDE):
             for i in T.unroll(self.down):
-                self._load(a, i, half, (self.y * self.down + i) * _SIDE, step, "row_major")
+                self._load(a, i, half, (self.y * self.down + i) * SIDE, step, "row_major")
             for j in T.unroll(self.across):
-                self._load(b, j, half, self.tile.rows + (self.x * self.across + j) * _SIDE, step, "col_major")
+                self._load(b, j, half, self.tile.rows + (self.x * self.across + j) * SIDE, step, "col_major")
             for i in T.unroll(self.down):
                 for j in T.unroll(self.across):
                     sums = T.meta_var((self.sums.data, i * self.across + j))
                     T.tvm_mma_sync(*sums, a.data, i, b.data, j, *sums)
 
-    def _load(self, fragments: Buffer, i: Expr, half: Dim, line: Expr, step: Expr, layout: str) -> Expr:
-        start = self.memory.access_ptr("r", offset=self._at(half, line, step * _SIDE))
-        return T.tvm_load_matrix_sync(fragments.data, *_FRAGMENT, i, start, self.pitch, layout)
+    def _load(self, into: Buffer, i: Expr, half: Dim, line: Expr, step: Expr, layout: str) -> Expr:
+        start = self.memory.access_ptr("r", offset=self._at(half, line, step * SIDE))
+        return T.tvm_load_matrix_sync(into.data, *FRAGMENT, i, start, self.pitch, layout)
 
     @T.inline
     def _finish(self) -> None:
         """Which lane holds which sum is unspecified, so they pass through shared memory, band by band."""
-        tile, rows, pitch = T.meta_var((self.tile, self.tile.warps[0] * _SIDE, self.tile.columns + 8))
+        tile, rows, pitch = T.meta_var((self.tile, self.tile.warps[0] * SIDE, self.tile.columns + 8))
         band = T.decl_buffer((rows, pitch), "float32", data=self.memory.data, scope="shared")
         for i in T.unroll(self.down):
             for j in T.unroll(self.across):
-                start = T.meta_var(T.address_of(band[self.y * _SIDE, (self.x * self.across + j) * _SIDE]))
+                start = T.meta_var(T.address_of(band[self.y * SIDE, (self.x * self.across + j) * SIDE]))
                 T.tvm_store_matrix_sync(
-                    self.sums.data, *_FRAGMENT, i * self.across + j, start, pitch, "row_major"
+                    self.sums.data, *FRAGMENT, i * self.across + j, start, pitch, "row_major"
                 )
             barrier()
             for turn in T.serial(rows * tile.columns // (QUAD * tile.threads)):
                 at, sums = T.meta_var(((turn * tile.threads + self.thread) * QUAD, T.alloc_local((QUAD,))))
                 line, column = T.meta_var((at // tile.columns, at % tile.columns))
                 sums[lanes(0)] = band[line, lanes(column)]
-                row = T.meta_var((line // _SIDE * self.down + i) * _SIDE + line % _SIDE)
+                row = T.meta_var((line // SIDE * self.down + i) * SIDE + line % SIDE)
                 self.p.finish(self.batch, self.row + row, self.column + column, lambda j: sums[j])
             barrier()

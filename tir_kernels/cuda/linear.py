@@ -18,7 +18,7 @@ from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 
 # Up to this many rows, streaming the weights once for each beats a tile that is mostly empty.
-_FEW_ROWS = 4
+FEW_ROWS = 4
 
 
 def linear(
@@ -41,15 +41,20 @@ def linear(
     @T.prim_func(s_tir=True)
     def main(a: T.Buffer(x.base), b: T.Buffer(weights.base, dtype), out: T.Buffer(out_shape)) -> None:
         left, right = T.meta_var((Matrices(flat(a), x), Matrices(flat(b), weights)))
-        _multiply(Problem(left, right, 1, rows, columns * parts, depth, writer, flat(out), parts))
+        _multiply(
+            Problem(left, right, 1, rows, columns * parts, depth, writer, flat(out), parts),
+            dtype == "float16",
+        )
 
     return as_module(main, writer)
 
 
-def matmul(a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE) -> tvm.IRModule:
+def matmul(
+    a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE, halves: bool = False
+) -> tvm.IRModule:
     """main(a, b, *operands, out), for a (..., M, K), dense along K, and b (..., K, N), dense along either.
 
-    The leading axes broadcast.
+    The leading axes broadcast. With `halves`, the tensor cores take a `b` that is dense along K.
     """
     *own_batch, depth, columns = b.shape
     batched = not same(product(own_batch), 1)
@@ -67,7 +72,10 @@ def matmul(a: View, b: View, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE)
         left, right = T.meta_var(
             (Matrices(flat(x), a, batched), Matrices(flat(y), b.swap_last_axes(), batched))
         )
-        _multiply(Problem(left, right, product(batch), rows, columns, depth, writer, flat(out)))
+        _multiply(
+            Problem(left, right, product(batch), rows, columns, depth, writer, flat(out)),
+            halves and right.along_depth,
+        )
 
     return as_module(main, writer)
 
@@ -87,22 +95,23 @@ def conv(window: Window, epilogue: Epilogue = NO_EPILOGUE, dtype: str = "float32
         x: T.Buffer(w.in_shape), taps: T.Buffer(weights.base, dtype), out: T.Buffer(w.out_shape)
     ) -> None:
         left, right = T.meta_var((Patches(flat(x), w), Matrices(flat(taps), weights, batched=True)))
-        _multiply_tiles(
-            Problem(left, right, w.groups, rows, columns, depth, writer, flat(out), side_by_side=True)
+        multiply_tiles(
+            Problem(left, right, w.groups, rows, columns, depth, writer, flat(out), side_by_side=True),
+            dtype == "float16",
         )
 
     return as_module(main, writer)
 
 
 @T.inline
-def _multiply(p: Problem) -> None:
-    if p.right.along_depth and p.rows <= _FEW_ROWS:
+def _multiply(p: Problem, halves: bool) -> None:
+    if p.right.along_depth and p.rows <= FEW_ROWS:
         multiply_rows(p)
     else:
-        _multiply_tiles(p)
+        multiply_tiles(p, halves)
 
 
-def _multiply_tiles(p: Problem) -> None:
+def multiply_tiles(p: Problem, halves: bool) -> None:
     """Use the largest tile that is over half full, and still gives every multiprocessor a block."""
 
     def suits(tile: FloatTile | HalfTile) -> Any:
@@ -113,5 +122,5 @@ def _multiply_tiles(p: Problem) -> None:
             not open_needs or tvm.tirx.all(*open_needs)
         )
 
-    tiles: Sequence[FloatTile | HalfTile] = HALF_TILES if p.right.dtype == "float16" else FLOAT_TILES
+    tiles: Sequence[FloatTile | HalfTile] = HALF_TILES if halves else FLOAT_TILES
     first_that_suits(tiles, suits, lambda tile: tile.multiply(p))

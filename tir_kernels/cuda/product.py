@@ -135,7 +135,8 @@ def multiply_rows(p: Problem) -> None:
     """One warp for each result. Memory bounds it: each warp streams a line of weights, 16 bytes a lane."""
     group, stride = T.meta_var((p.right.group, WARP * p.right.group))
     turns = T.meta_var(ceil_div(p.depth, stride))
-    ahead = T.meta_var(min(_LOADS_AHEAD, max(turns, 1)) if is_static(turns) else _LOADS_AHEAD)
+    most = T.meta_var(min(_LOADS_AHEAD, 2 * WARP // group))  # More would not fit in registers.
+    ahead = T.meta_var(min(most, max(turns, 1)) if is_static(turns) else most)
     # Rows are innermost, so that all but the first find the weights in L2.
     grid = T.meta_var([p.batches, ceil_div(p.columns // p.parts, _WARPS_PER_BLOCK), p.rows])
     with launch(product(grid), _WARPS_PER_BLOCK * WARP) as (block, thread):

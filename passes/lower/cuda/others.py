@@ -20,7 +20,7 @@ def lower_attention(site: Site) -> Expr:
     for width in (match.spec.q.shape[-1], match.spec.v.shape[-1]):
         fits = is_static(width) and 0 < width <= WIDEST_HEAD
         require(fits, f"the kernel needs heads of a fixed width up to {WIDEST_HEAD}")
-    return site.call(attention, match.spec, args=match.args)
+    return site.call(attention, match.spec, site.precision == "float16", args=match.args)
 
 
 def lower_rope(site: Site) -> Expr:

@@ -4,12 +4,15 @@ import numpy as np
 
 from relaxkit.base import weight_transforms, weights
 from relaxkit.base.weights import derive
-from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.core.graph import Expr, Refusal, require
 from relaxkit.passes.core.views import Traced
+from relaxkit.passes.lower.common.bit_fields import BitFields
 from relaxkit.passes.lower.common.matches import Convolution, Linear
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.product import is_constant_matrix
+from relaxkit.passes.patterns.quantized import Scaled, is_row_lookup
 from relaxkit.tir_kernels.cuda.linear import conv, linear, matmul
+from relaxkit.tir_kernels.cuda.packed import Layout, packed_linear, packed_lookup
 from relaxkit.tir_kernels.dims import same_shape
 
 # With fewer outputs in a group, as in a depthwise convolution, most of a tile would be empty.
@@ -23,7 +26,7 @@ def lower_linear(site: Site) -> Expr:
     x, rights, tail = match.x, match.weights, match.tail
     if not all(map(is_constant_matrix, rights)):
         require(len(rights) == 1, "the weights are not constants")
-        spec = x.view, rights[0].view, site.result.shape, tail.epilogue
+        spec = x.view, rights[0].view, site.result.shape, tail.epilogue, site.precision == "float16"
         return site.call(matmul, *spec, args=[x.base, rights[0].base, *tail.operands])
     depth, columns = rights[0].view.shape
     lines, *others = map(_transposed, rights)
@@ -33,6 +36,32 @@ def lower_linear(site: Site) -> Expr:
     lines, dtype = _in_precision(site, lines)
     options = columns, site.result.shape, tail.epilogue, len(rights), dtype
     return site.call(linear, x.view, *options, args=[x.base, lines, *tail.operands])
+
+
+def lower_packed_linear(site: Site) -> Expr:
+    site.require_dtype("float32")
+    match: Linear = site.match
+    scaled = Scaled.read(site.graph, site.find("matmul").args[1])
+    assert scaled
+    layout, parts = _packed(scaled)
+    halves = site.precision == "float16" and fits_float16(weights.view(parts[1].value) * 2**layout.bits)
+    spec = match.x.view, layout, site.result.shape, match.tail.epilogue, halves
+    return site.call(packed_linear, *spec, args=[match.x.base, *parts, *match.tail.operands])
+
+
+def lower_packed_lookup(site: Site) -> Expr:
+    table, indices = site.call_node.args[0], site.call_node.args[-1]
+    scaled = Scaled.read(site.graph, table, transposed=True) if is_row_lookup(site.call_node) else None
+    if not scaled:
+        raise Refusal("the general schedule serves a plain lookup")
+    layout, parts = _packed(scaled)
+    return site.call(packed_lookup, layout, indices.shape, indices.dtype, args=[*parts, indices])
+
+
+def _packed(scaled: Scaled) -> tuple[Layout, list[Expr]]:
+    fields, (depth, lines) = BitFields.of(scaled), scaled.matrix.view.shape
+    layout = Layout(lines, depth, scaled.block, fields.bits, fields.symmetric)
+    return layout, fields.parts[: 2 if fields.symmetric else 3]
 
 
 def lower_conv(site: Site) -> Expr:
@@ -64,6 +93,10 @@ def _transposed(matrix: Traced) -> Expr:
 
 def _in_precision(site: Site, constant: Expr) -> tuple[Expr, str]:
     """Weights that float16 cannot hold stay float32."""
-    if site.precision == "float16" and np.abs(weights.view(constant.value)).max() <= _LARGEST_HALF:
+    if site.precision == "float16" and fits_float16(weights.view(constant.value)):
         return derive(weight_transforms.astype, constant, dtype="float16"), "float16"
     return constant, "float32"
+
+
+def fits_float16(array: np.ndarray) -> bool:
+    return bool(max(array.max(), -array.min()) <= _LARGEST_HALF)

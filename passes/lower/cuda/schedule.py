@@ -1,12 +1,15 @@
 """GPU schedules for the PrimFuncs that have none."""
 
+import re
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
+from tvm.script.ir_builder import IRBuilder
 from tvm.target import Target
 
 from relaxkit.tir_kernels.cuda import general
+from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.script import without_scope_pragmas
 
 
@@ -19,11 +22,21 @@ def ScheduleForCUDA(target: Target) -> tvm.transform.Pass:
             if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
                 with target:
                     func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
-                func = without_scope_pragmas(func)
+                func = _with_safe_names(without_scope_pragmas(func))
                 mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
         return mod
 
     return tvm.transform.module_pass(transform, opt_level=0, name="ScheduleForCUDA")
+
+
+def _with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM writes the model's names into the source as they are, and a dimension may be called `new`."""
+    kernel = s_tir.renew_defs(kernel)
+    sizes = [size for param in kernel.params if tirx.is_buffer_var(param) for size in param.ty.shape]
+    with IRBuilder():
+        for var in dict.fromkeys(find_all([*kernel.params, *sizes], tvm.ir.Var)):
+            IRBuilder.name("arg_" + re.sub(r"[^0-9A-Za-z]", "_", var.name), var)
+    return kernel
 
 
 def _output_counts(mod: tvm.IRModule) -> dict[tvm.ir.GlobalVar, int]:

@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="relaxkit")`, for inference."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,9 @@ class _NoGradient(torch.autograd.Function):
         raise RelaxkitError("the relaxkit backend is for inference: it computes no gradients")
 
 
-def _settings(mode: str | None, given: Mapping[str, Any], has_gpu_inputs: bool) -> Settings:
+def _settings(
+    mode: str | None, given: Mapping[str, Any], gpu_types: Collection[torch.dtype] = ()
+) -> Settings:
     """A mistake here is an error, where later it would look like a graph that cannot be compiled."""
     if mode not in _MODES:
         raise RelaxkitError(f"mode must be one of {', '.join(map(str, _MODES))}, not {mode!r}")
@@ -46,8 +48,10 @@ def _settings(mode: str | None, given: Mapping[str, Any], has_gpu_inputs: bool) 
             f"there is no option {min(unknown)!r}; there are freeze, strict, {', '.join(defaults)}"
         )
     options = defaults | options
-    if options["target"] is None and (has_gpu_inputs or options["device"] is not None):
+    if options["target"] is None and (gpu_types or options["device"] is not None):
         options["target"] = "cuda"
+    if "precision" not in given and torch.float16 in gpu_types:
+        options["precision"] = "float16"
     check_threads(options["threads"])
     checked = Options.checked(*(options[name] for name in ("target", "precision", "disable", "extra_passes")))
     checked.on(options["device"])
@@ -71,7 +75,9 @@ def compile_graph(
     then compiled again after a change to them, unless that was made through `.data`.
     """
     try:
-        settings = _settings(mode, options or {}, any(getattr(x, "is_cuda", False) for x in example_inputs))
+        settings = _settings(
+            mode, options or {}, {x.dtype for x in example_inputs if getattr(x, "is_cuda", False)}
+        )
     except RelaxkitError as error:
         return _raising(error)
     reporter = Reporter(settings.strict)

@@ -4,7 +4,7 @@ import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,28 @@ def tensor_at(device: Any, region: Region, release: Callable[[], object] | None 
     return tensors.reinterpret(tvm_ffi.from_dlpack(capsule), region.shape, region.dtype)
 
 
+def described(region: Region) -> np.ndarray:
+    """Its bytes as an array that may be sliced and given to `copy_described`, but never read."""
+    return np.frombuffer(memoryview((ctypes.c_char * region.size).from_address(region.address)), np.uint8)
+
+
+def copy_described(device: Any, pairs: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+    """Each (destination, source), on the host or the GPU and dense along its last axis; then wait."""
+
+    def copy(destination: np.ndarray, source: np.ndarray) -> None:
+        if destination.flags.c_contiguous and source.flags.c_contiguous:
+            cudart.copy(destination.ctypes.data, source.ctypes.data, source.nbytes, stream)
+        else:
+            for pair in zip(destination, source, strict=True):
+                copy(*pair)
+
+    with cudart.on_device(device.index):
+        stream = cudart.callers_stream(device)
+        for pair in pairs:
+            copy(*pair)
+        cudart.wait(stream)
+
+
 def at_least(device: Any, size: int, block: Any = None) -> Any:
     """`block` if it has that many bytes, or else a new one with room to grow."""
     if block is not None and block.shape[0] >= size:
@@ -71,12 +93,11 @@ def write(destination: Any, source: Any) -> None:
     if not (on_gpu := [x for x in (destination, source) if isinstance(x, tvm_ffi.Tensor)]):
         destination[...] = source
         return
-    source = np.ascontiguousarray(source) if isinstance(source, np.ndarray) else source
-    to, read = (x.ctypes.data if isinstance(x, np.ndarray) else x.data_ptr() for x in (destination, source))
-    device = on_gpu[0].device
-    with cudart.on_device(device.index):
-        cudart.copy(to, read, Region.of(on_gpu[0]).size, stream := cudart.callers_stream(device))
-        cudart.wait(stream)
+    to, read = (
+        described(Region.of(x)) if isinstance(x, tvm_ffi.Tensor) else np.ascontiguousarray(x)
+        for x in (destination, source)
+    )
+    copy_described(on_gpu[0].device, [(to, read)])
 
 
 class Memory:

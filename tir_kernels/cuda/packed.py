@@ -1,0 +1,128 @@
+"""Weights of 2, 4 or 8 bits with a scale for each block. They are widened in registers, as they are read."""
+
+from dataclasses import dataclass, replace
+
+import tvm
+
+from relaxkit.tir_kernels.cuda.access import Writer, gather
+from relaxkit.tir_kernels.cuda.linear import FEW_ROWS, multiply_tiles
+from relaxkit.tir_kernels.cuda.operands import Fetch, Matrices
+from relaxkit.tir_kernels.cuda.product import Problem, multiply_rows
+from relaxkit.tir_kernels.cuda.threads import QUAD, ZERO, T, keep, launch, narrow, split, wide
+from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, least, product
+from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
+from relaxkit.tir_kernels.script import Buffer, as_module, flat
+from relaxkit.tir_kernels.view import View
+
+_WORD, _THREADS = 32, 256
+# A lane that streams weights takes this many at once, where a block holds as many.
+_LONGEST_RUN = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of `lines` by `depth` weights. If `symmetric`, each zero point is mid-range, and none is passed."""
+
+    lines: int
+    depth: int
+    block: int
+    bits: int
+    symmetric: bool
+
+    @property
+    def scales(self) -> Shape:
+        return self.lines, ceil_div(self.depth, self.block)
+
+    @property
+    def values(self) -> Shape:
+        return *self.scales, self.block * self.bits // 8
+
+
+@dataclass(frozen=True, eq=False)
+class _Packed:
+    """An operand. A group lies within one block."""
+
+    layout: Layout
+    words: Buffer
+    scales: Buffer
+    zeros: Buffer
+    group: int = QUAD
+    dtype = "float32"
+    along_depth = True
+
+    @staticmethod
+    def over(layout: Layout, values: Buffer, scales: Buffer, zeros: Buffer) -> "_Packed":
+        words = T.decl_buffer([product(layout.values) * 8 // _WORD], "uint32", data=values.data)
+        return _Packed(layout, words, flat(scales), None if layout.symmetric else flat(zeros))
+
+    def line(self, batch: Dim, index: Dim, step: int) -> Fetch:
+        w, group = self.layout, self.group
+        first_block = keep("block", least(wide(index), w.lines - 1) * w.scales[1])
+        count, each = ceil_div(group * w.bits, _WORD), _WORD // w.bits
+
+        @T.inline
+        def fetch(k: Dim, into: Buffer, at: Dim) -> None:
+            inside = T.meta_var(k if w.depth % step == 0 else T.Select(k < w.depth, k, 0))
+            words, block = T.alloc_local((count,), "uint32"), first_block + inside // w.block
+            start = T.meta_var(keep("word", (first_block * w.block + inside) // each, count))
+            gather(words, 0, count, count in (1, 2, 4), self.words, lambda i: (start + i, True))
+            scale = self.scales[block]
+            zero = T.float32(1 << w.bits - 1) if w.symmetric else self.zeros[block]
+            for i in T.unroll(group):
+                place = T.meta_var(((k if group < each else 0) + i) % each * w.bits)
+                field = T.meta_var((words[i // each] >> place.astype("uint32")) & T.uint32((1 << w.bits) - 1))
+                value = T.meta_var((field.astype("float32") - zero) * scale)
+                into[at + i] = value if w.depth % step == 0 else T.Select(k + i < w.depth, value, ZERO)
+
+        return fetch
+
+
+def packed_linear(
+    x: View, layout: Layout, out_shape: Shape, epilogue: Epilogue = NO_EPILOGUE, halves: bool = False
+) -> tvm.IRModule:
+    """main(x, values, scales, zeros, *operands, out). With `halves`, many rows go to the tensor cores."""
+    writer, rows = Writer(epilogue, layout.lines), product(x.shape[:-1])
+    run = _LONGEST_RUN if layout.block % _LONGEST_RUN == 0 and layout.bits < 8 else _LONGEST_RUN // 2
+
+    @T.prim_func(s_tir=True)
+    def main(
+        a: T.Buffer(x.base),
+        values: T.Buffer(layout.values, "uint8"),
+        scales: T.Buffer(layout.scales),
+        zeros: T.Buffer(layout.scales),
+        out: T.Buffer(out_shape),
+    ) -> None:
+        left, right = T.meta_var((Matrices(flat(a), x), _Packed.over(layout, values, scales, zeros)))
+        p = T.meta_var(Problem(left, right, 1, rows, layout.lines, layout.depth, writer, flat(out)))
+        if rows <= FEW_ROWS:
+            multiply_rows(replace(p, right=replace(right, group=run)))
+        else:
+            multiply_tiles(p, halves)
+
+    return as_module(main, writer, without=["zeros"] * layout.symmetric)
+
+
+def packed_lookup(layout: Layout, shape: Shape, dtype: str) -> tvm.IRModule:
+    """main(values, scales, zeros, indices, out): the lines at these indices, which have been checked."""
+    rows, quads, writer = product(shape), ceil_div(layout.depth, QUAD), Writer(NO_EPILOGUE, layout.depth)
+
+    @T.prim_func(s_tir=True)
+    def main(
+        values: T.Buffer(layout.values, "uint8"),
+        scales: T.Buffer(layout.scales),
+        zeros: T.Buffer(layout.scales),
+        indices: T.Buffer(shape, dtype),
+        result: T.Buffer((*shape, layout.depth)),
+    ) -> None:
+        table, at, out = T.meta_var(
+            (_Packed.over(layout, values, scales, zeros), flat(indices), flat(result))
+        )
+        with launch(ceil_div(rows * quads, _THREADS), _THREADS) as (block, thread):
+            index = T.meta_var(wide(block) * _THREADS + thread)
+            row, quad = T.meta_var(split(index, [rows, quads]))
+            if index < rows * quads:
+                found = T.alloc_local((QUAD,))
+                table.line(0, at[row], QUAD)(narrow(quad) * QUAD, found, 0)
+                writer.write(out, row, quad * QUAD, QUAD, [lambda i: found[i]], layout.depth)
+
+    return as_module(main, without=["zeros"] * layout.symmetric)
