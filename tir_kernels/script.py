@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, is_static, product
 from relaxkit.tir_kernels.parser import T, registers, variable
 from relaxkit.tir_kernels.view import View
@@ -19,8 +20,7 @@ Buffer = Any
 Expr = Any
 
 SUBROUTINE = "relaxkit.subroutine"
-# op_pattern 8 is "opaque": TVM's own fusion leaves the kernel alone.
-KERNEL_ATTRS = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": 8}
+KERNEL_ATTRS = {"tirx.noalias": True, "tirx.is_scheduled": True, "op_pattern": OPAQUE}
 # The extent of an axis whose length does not matter.
 ANY = 10**12
 

@@ -3,7 +3,7 @@
 import tvm
 from tvm import tirx
 
-_OPAQUE = 8
+from relaxkit.base.op_patterns import OPAQUE
 
 
 def IsolateUserKernels() -> tvm.transform.Pass:
@@ -18,5 +18,5 @@ def IsolateUserKernels() -> tvm.transform.Pass:
 def _isolate(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     dims = [dim for param in kernel.params if tirx.is_buffer_var(param) for dim in param.shape]
     if kernel.attrs.get("tirx.is_scheduled") or any(str(dim.ty) != "int64" for dim in dims):
-        return kernel.with_attr("op_pattern", _OPAQUE)
+        return kernel.with_attr("op_pattern", OPAQUE)
     return kernel

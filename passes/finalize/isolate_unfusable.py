@@ -1,9 +1,12 @@
 """Keep from TVM's fusion the kernels that it cannot fuse."""
 
+import string
+
 import tvm
 from tvm import relax, tirx
 
-_OPAQUE = 8
+from relaxkit.base.op_patterns import INJECTIVE, OPAQUE
+
 _MOST_FUSED = 48
 
 
@@ -17,6 +20,19 @@ def IsolateUnfusable() -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateUnfusable")
 
 
+def FuseGathers() -> tvm.transform.Pass:
+    """Let FuseOps join a `take` to the arithmetic around it: on a GPU a launch costs more than an index."""
+
+    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        mod = mod.clone()
+        for name, kernel in mod.functions_items():
+            if name.name_hint.rstrip(string.digits) == "take" and not kernel.attrs.get("tirx.is_scheduled"):
+                mod[name] = kernel.with_attr("op_pattern", INJECTIVE)
+        return mod
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="FuseGathers")
+
+
 def _isolate(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     buffers = [param for param in kernel.params if tirx.is_buffer_var(param)]
     dims = [dim for buffer in buffers for dim in buffer.shape]
@@ -24,7 +40,7 @@ def _isolate(kernel: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
     loose = any(not tirx.is_buffer_var(param) and param not in in_shapes for param in kernel.params)
     loose |= any(isinstance(buffer.ty.elem_offset, tirx.Var) for buffer in buffers)
     rounds = bool(buffers) and buffers[-1].ty.dtype == "bfloat16"
-    return kernel.with_attr("op_pattern", _OPAQUE) if loose or rounds else kernel
+    return kernel.with_attr("op_pattern", OPAQUE) if loose or rounds else kernel
 
 
 def FuseOps() -> tvm.transform.Pass:

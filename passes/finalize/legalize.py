@@ -12,6 +12,7 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.passes.canonical.composites import standardized
 from relaxkit.passes.core.views import RESHAPES
 from relaxkit.tir_kernels import c_math, ordering
@@ -23,7 +24,7 @@ Legalizer = Callable[[relax.BlockBuilder, relax.Call], Any]
 
 # What TVM names the kernels of the operators that fusions start from.
 _LEGALIZED = re.compile(r"(fused_\w*)?(matmul|conv[12]d|softmax|layer_norm|rms_norm|attention)\d*(_\w+)?")
-_MOST_PARTS, _OPAQUE = 32, 8
+_MOST_PARTS = 32
 _LONGEST_STORED, _LONGEST_RANGE = 1 << 16, 1 << 32
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _FOLDED = ("add", "subtract", "multiply", "divide", *_COMPARISONS)
@@ -175,7 +176,7 @@ def _concat(builder: relax.BlockBuilder, call: relax.Call) -> Any:
     for level in itertools.count():
         groups = [parts[at : at + _MOST_PARTS] for at in range(0, len(parts), _MOST_PARTS)]
         # Fusion may put each group's producers into its kernel, but not the groups back together.
-        options = {"primfunc_attrs": {"op_pattern": _OPAQUE}} if level else {}
+        options = {"primfunc_attrs": {"op_pattern": OPAQUE}} if level else {}
         parts = [builder.emit_te(topi.concatenate, group, axis, **options) for group in groups]
         if len(parts) == 1:
             return parts[0]

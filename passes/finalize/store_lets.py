@@ -2,6 +2,7 @@
 
 TVM's analyzer writes a Let's value out at every use, so a chain such as tanh(tanh(tanh(x))) would take
 hours to compile. Its bfloat16 legalization also skips a Let's value, and then reads the bits as an integer.
+And it may define a common subexpression after its use in a Let.
 """
 
 from typing import Any
@@ -21,11 +22,6 @@ def StoreLets(target: Target) -> tvm.transform.Pass:
     device = device_of(target)
     scope = device.register_scope
 
-    def visit_block(block: s_tir.SBlock, mutator: Any) -> s_tir.SBlock:
-        reduces = any(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars)
-        # TVM only reduces across GPU threads where the block is a single store.
-        return block if reduces and not device.is_host else mutator.default_mutate(block)
-
     def visit_loop(loop: tirx.For, mutator: Any) -> tirx.Stmt:
         if not find_all(loop, tirx.Let):
             return loop
@@ -35,12 +31,13 @@ def StoreLets(target: Target) -> tvm.transform.Pass:
 
     def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
         visitors = [
-            (s_tir.SBlock, visit_block),
             (tirx.For, visit_loop),
             (tirx.BufferStore, lambda store, _: _Cells(scope, None).rewrite(store)),
         ]
         if not find_all(func.body, tirx.Let):
             return func
+        if not device.is_host:  # TVM only reduces across threads while the block is a single store.
+            func = s_tir.transform.LowerCrossThreadReduction()(tvm.IRModule({"main": func}))["main"]
         return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="StoreLets")

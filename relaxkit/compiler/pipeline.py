@@ -14,7 +14,7 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.canonical import WidenWeights
 from relaxkit.passes.checks import InsertChecks
 from relaxkit.passes.control_flow import NormalizeControlFlow
-from relaxkit.passes.finalize.isolate_unfusable import FuseOps, IsolateUnfusable
+from relaxkit.passes.finalize.isolate_unfusable import FuseGathers, FuseOps, IsolateUnfusable
 from relaxkit.passes.finalize.leftovers_only import OnLeftovers
 from relaxkit.passes.finalize.legalize import Legalize, WarnIfLegalized
 from relaxkit.passes.finalize.plan_memory import PlanMemory
@@ -76,6 +76,7 @@ def _stages(
             _under(target, relax.backend.DispatchSortScan()),
             Legalize(),
             relax.transform.AnnotateTIROpPattern(),
+            *([] if device_of(target).is_host else [FuseGathers()]),
             IsolateUnfusable(),
             FuseOps(),
             relax.transform.FuseTIR(),

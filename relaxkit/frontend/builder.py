@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import relax, te, tirx, topi
 
 from relaxkit.base import tvm_private
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
 from relaxkit.frontend.symbols import Condition, Dim, Symbols
@@ -259,8 +260,10 @@ class Builder:
     def converted(self, expr: relax.Expr, dtype: str) -> relax.Var:
         """A cast between a narrow float and the type that it is computed in."""
         if "bfloat16" in (dtype, str(expr.ty.dtype)) and isinstance(expr, relax.Var):
-            # TVM misreads bfloat16 inside a Let or an aliased buffer, so this is opaque (8) to fusion.
-            return self.bind(self.blocks.call_te(topi.cast, expr, dtype, primfunc_attrs={"op_pattern": 8}))
+            # TVM misreads bfloat16 inside a Let or an aliased buffer, so this is opaque to fusion.
+            return self.bind(
+                self.blocks.call_te(topi.cast, expr, dtype, primfunc_attrs={"op_pattern": OPAQUE})
+            )
         return self.bind(relax.op.astype(expr, dtype))
 
     def empty(self, shape: Sequence[Dim], dtype: str) -> relax.Var:

@@ -10,6 +10,7 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, constant, current, known
@@ -216,7 +217,7 @@ def _write_piece(dtype: str) -> tirx.PrimFunc:
         vector, piece = T.arg("vector", T.buffer([room], dtype)), T.arg("piece", T.buffer([size], dtype))
         start = T.arg("start", T.int64())
         # 8 is "opaque", which keeps TVM from fusing a kernel that works in place.
-        T.func_attr({"op_pattern": 8})
+        T.func_attr({"op_pattern": OPAQUE})
         with T.serial(sym.prim(0), size) as loop, T.sblock("write_piece"):
             at = T.axis.spatial(size, loop)
             T.buffer_store(vector, piece[at], [start + at])

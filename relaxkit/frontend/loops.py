@@ -11,6 +11,7 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import Value, constant, current, shape_expr
@@ -191,7 +192,7 @@ def _write_row(rank: int, dtype: str) -> tirx.PrimFunc:
         stack, row = T.arg("stack", T.buffer([rows, *dims], dtype)), T.arg("row", T.buffer(dims, dtype))
         index = T.arg("index", T.int64())
         # 8 is "opaque", which keeps TVM from fusing a kernel that works in place.
-        T.func_attr({"op_pattern": 8})
+        T.func_attr({"op_pattern": OPAQUE})
         with T.grid(sym.prim(1), *dims) as loops, T.sblock("write_row"):
             axes = T.axis.remap("S" * (rank + 1), loops if rank else [loops])
             _, *at = axes if rank else [axes]

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import (
     FOLD_LIMIT,
@@ -30,8 +31,6 @@ from relaxkit.frontend.folding import fold, fold_cast
 from relaxkit.frontend.symbols import Dim
 
 Operand = Value | int | float
-
-_OPAQUE = 8  # TVM's pattern for a kernel that it does not fuse.
 
 
 def apply(operator: Callable[..., relax.Expr], *args: Any, **options: Any) -> Value:
@@ -62,7 +61,7 @@ def compute(
         return te.compute(dims, lambda *index: element(list(index), *inner), name=name)
 
     check_size(shape)
-    attrs = None if fusable else {"op_pattern": _OPAQUE}
+    attrs = None if fusable else {"op_pattern": OPAQUE}
     call = functools.partial(current().blocks.call_te, kernel, primfunc_name_hint=name, primfunc_attrs=attrs)
     return apply(call, [sym.prim(dim) for dim in shape], *args)
 

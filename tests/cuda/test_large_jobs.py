@@ -59,3 +59,20 @@ def test_nvcc_takes_each_job(body, emulator, monkeypatch):
     monkeypatch.setattr(cuda, "binary_for", both)
     relaxkit.compile(job(body), "cuda").run({"x": rand(0, 1, 9), "i": np.zeros((1, 9), "int64")})
     assert reports and set(re.findall(r"(\d+) bytes spill", "".join(reports))) == {"0"}
+
+
+@pytest.mark.parametrize(("shape", "most"), [("1, 2, 7, 10", 1), ("n, 2, h, w", 8)])
+def test_a_bilinear_resize_takes_few_launches(shape, most, emulator):
+    text = f'(float[{shape}] x) => (float[?, ?, ?, ?] y) {{ y = Resize<mode="linear">(x, "", scales) }}'
+    proto, feed = model(text, scales=[1.0, 1.0, 0.7, 1.7]), {"x": rand(0, 1, 2, 7, 10)}
+    with emulator.tallying() as tally:
+        assert_same(relaxkit.compile(proto, "cuda").run(feed), oracle(proto).run(None, feed))
+    assert tally["launches"] <= most
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Softmax(x)", "y = LayerNormalization(x, x)", "y = Gemm<transB=1>(x, x)"]
+)
+def test_one_long_row(body, gpu):
+    proto, feed = model(f"(float[1, {LARGE}] x) => (float[?, ?] y) {{ {body} }}"), {"x": rand(0, 1, LARGE)}
+    assert_same(relaxkit.compile(proto, "cuda").run(feed), oracle(proto).run(None, feed), 1e-4)

@@ -6,12 +6,13 @@ from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.core.views import whole
 from relaxkit.passes.lower.common.elementwise import BOUNDARIES
 from relaxkit.passes.lower.common.matches import Norm
+from relaxkit.passes.lower.cuda.products import require_many_blocks
 from relaxkit.passes.lower.site import Site, tensor_type
 from relaxkit.passes.patterns.attention import AttentionMatch
 from relaxkit.tir_kernels.cuda import elementwise, rows, scatter
 from relaxkit.tir_kernels.cuda.attention import WIDEST_HEAD, attention
 from relaxkit.tir_kernels.cuda.scan import scan
-from relaxkit.tir_kernels.dims import is_static, same_shape
+from relaxkit.tir_kernels.dims import is_static, product, same_shape
 
 
 def lower_attention(site: Site) -> Expr:
@@ -31,6 +32,7 @@ def lower_rope(site: Site) -> Expr:
 def lower_norm(site: Site) -> Expr:
     site.require_dtype("float32")
     norm: Norm = site.match
+    require_many_blocks(norm.shape[: -norm.axes], product(norm.shape[-norm.axes :]))
     statistics = norm.shape, norm.axes, norm.epsilon, norm.centre
     tensors = len(norm.addends), norm.keep_sum, site.result.shape, norm.tail.epilogue
     return site.call(rows.norm, *statistics, *tensors, args=[*norm.addends, *norm.tail.operands])
@@ -40,11 +42,13 @@ def lower_softmax(site: Site) -> Expr:
     site.require_dtype("float32")
     shape, axis = site.result.shape, site.result.axis(site.result.attrs.axis)
     require(axis == len(shape) - 1, "dlight serves other axes than the last")
+    require_many_blocks(shape[:-1], shape[-1])
     return site.call(rows.softmax, shape, args=site.result.args)
 
 
 def lower_log_softmax(site: Site) -> Expr:
     site.require_dtype("float32")
+    require_many_blocks(site.result.shape[:-1], site.result.shape[-1])
     return site.call(rows.softmax, site.result.shape, True, args=site.call_node.args)
 
 

@@ -13,17 +13,28 @@ from relaxkit.passes.patterns.product import is_constant_matrix
 from relaxkit.passes.patterns.quantized import Scaled, is_row_lookup
 from relaxkit.tir_kernels.cuda.linear import conv, linear, matmul
 from relaxkit.tir_kernels.cuda.packed import Layout, packed_linear, packed_lookup
-from relaxkit.tir_kernels.dims import same_shape
+from relaxkit.tir_kernels.cuda.threads import ENOUGH_BLOCKS
+from relaxkit.tir_kernels.dims import Dim, Shape, is_static, product, same_shape
 
 # With fewer outputs in a group, as in a depthwise convolution, most of a tile would be empty.
 _NARROWEST_GROUP = 8
+_LONGEST_FOR_A_BLOCK = 1 << 16
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+def require_many_blocks(results: Shape, length: Dim) -> None:
+    """The kernels give each reduction of `length` to one block or less."""
+    is_lonely = (
+        is_static(*results, length) and product(results) < ENOUGH_BLOCKS and length > _LONGEST_FOR_A_BLOCK
+    )
+    require(not is_lonely, "so few sums of such a length are faster in parts")
 
 
 def lower_linear(site: Site) -> Expr:
     site.require_dtype("float32")
     match: Linear = site.match
     x, rights, tail = match.x, match.weights, match.tail
+    require_many_blocks(site.result.shape, x.view.shape[-1])
     if not all(map(is_constant_matrix, rights)):
         require(len(rights) == 1, "the weights are not constants")
         spec = x.view, rights[0].view, site.result.shape, tail.epilogue, site.precision == "float16"

@@ -53,8 +53,7 @@ class _Axis:
         return ops.where(ops.less(1, new_size), centres, 0) if mapping == "pytorch_half_pixel" else centres
 
     def gathered(self, x: Value, places: Value) -> Value:
-        inside = ops.maximum(ops.minimum(ops.cast(places, "int64"), self.size - 1), 0)
-        return ops.apply(relax.op.take, x, inside, self.axis, mode="clip")
+        return ops.apply(relax.op.take, x, ops.cast(places, "int64"), self.axis, mode="clip")
 
     def along(self, table: Value, x: Value) -> Value:
         """A table that starts with this axis, shaped to broadcast against `x`."""
@@ -109,13 +108,18 @@ def _interpolated(
         return reduce(
             "sum", ops.multiply(neighbours, axis.along(weights, neighbours)), [axis.axis + 1], keep=False
         )
-    columns = [
-        [ops.squeeze(part, 1) for part in ops.split(t, 1, [1] * 2 * radius)] for t in (places, weights)
-    ]
+    columns = [[_column(table, i) for i in range(2 * radius)] for table in (places, weights)]
     terms = [
         ops.multiply(axis.gathered(x, at), axis.along(weight, x)) for at, weight in zip(*columns, strict=True)
     ]
     return ops.combine("add", terms)
+
+
+def _column(table: Value, index: int) -> Value:
+    """Not a slice and a squeeze: TVM fuses nothing across a reshape."""
+    if table.is_constant:
+        return constant(table.constant("the table")[:, index], table.dtype)
+    return ops.apply(relax.op.take, table, constant(index, "int64"), 1)
 
 
 def _given(value: Value | None) -> Value | None:
