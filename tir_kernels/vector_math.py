@@ -57,6 +57,8 @@ def at_most(x: Expr, high: Expr) -> Expr:
 
 def is_nan(x: Expr) -> Expr:
     """TVM's isnan, like its nearbyint, turns a vector loop into a scalar one."""
+    if isinstance(x, tirx.FloatImm):  # For CUDA, TVM would take the number's address.
+        return tirx.const(math.isnan(x.value), "bool")
     if str(x.ty.dtype) != "float32":
         return tirx.isnan(x)
     return (tirx.reinterpret("int32", x) & 0x7FFFFFFF) > 0x7F800000

@@ -82,7 +82,8 @@ def _link(write: Callable[[str], object]) -> bytes:
 
 def link_executable(executable: Any) -> bytes:
     """The kernels and the VM's bytecode as one library."""
-    modules = executable.mod._collect_dso_modules()
+    # Without kernels, TVM puts an empty module of C in their place.
+    modules = [module for module in executable.mod._collect_dso_modules() if module.kind != "c"]
     return linker(executable, {})([object_code(module) for module in modules])
 
 

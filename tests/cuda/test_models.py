@@ -72,6 +72,8 @@ def test_the_pipeline_plugs_into_relax_build():
 
 GENERAL = {
     "long reductions": "a = ReduceMax<axes=[1]>(x)  b = Softmax<axis=0>(x)  y = Add(a, b)",
+    "no kernel": "y = Identity(x)",
+    "rounding": "q = QuantizeLinear(x, half)  y = DequantizeLinear(q, half)",
     "argmax": "a = ArgMax<axis=1>(x)  y = Cast<to=1>(a)",
     "scatter": "a = ArgMax<axis=1>(x)  b = Cast<to=1>(a)  y = ScatterElements<axis=1>(x, a, b)",
     "scan": "a = CumSum(x, one)  y = CumSum<exclusive=1, reverse=1>(a, zero)",

@@ -64,11 +64,11 @@ def compare(actual, expected, case):
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
 
 
-def outcome(name):
+def outcome(name, device="CPU"):
     """("passed" | "refused" | "wrong" | "crashed", details)"""
     case = cases()[name]
     try:
-        prepared = relaxkit.backend.prepare(case.model, threads=1, cache=False)
+        prepared = relaxkit.backend.prepare(case.model, device, threads=1, cache=False)
         results = [(prepared.run(list(inputs)), expected) for inputs, expected in case.data_sets]
     except RelaxkitError as error:
         return "refused", str(error)
