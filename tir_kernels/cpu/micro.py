@@ -7,6 +7,7 @@ tile is compiled once, as a private function that the kernels call.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from relaxkit.tir_kernels.script import ANY, Buffer, Expr, concealed, define, sp
 
 # A tile this low waits for memory, which is fastest when every line is asked for, in order, 2 KiB early.
 _MEMORY_BOUND_ROWS, _BYTES_AHEAD = 2, 2048
+_UNROLLED_WORDS = 8
 
 
 def multiply_tile(
@@ -151,34 +153,28 @@ def _multiply_blocks(
     fmt, height, vectors = T.meta_var((at.format, at.height, at.vectors))
     left_header, right_header = T.meta_var(fmt.headers)
     sums = registers((height, vectors), f"{fmt.sum}x{fmt.lanes}")
+    steps = T.meta_var(fmt.steps // (fmt.pieces * fmt.group))
+    unrolls = T.meta_var(fmt.keeps_order and height > 1)
+    together = T.meta_var(math.gcd(steps, _UNROLLED_WORDS // fmt.parts) if unrolls else 1)
     # LLVM would unroll so short a loop, reorder its sums, and run out of registers.
-    steps = concealed(T.truncdiv(depth, fmt.pieces * fmt.group))
+    turns = T.meta_var(1 if together == steps else concealed(steps // together))
     if accumulate == 0:
         for i, j in T.grid(rows, vectors):
             C[i, at.vector(j)] = splat(tirx.const(0, fmt.result), fmt.lanes)
     for s in T.serial(segments):
-        first = T.meta_var(s * (right_header + depth))
-        for word in T.unroll(right_header):
-            at.fetch_ahead(rows, first + word)
+        first = T.meta_var(s * (right_header + fmt.steps))
+        at.fetch_block_ahead(rows, first)
         for piece in T.serial(fmt.pieces):
             left = T.meta_var(piece * (fmt.left_words(1) // fmt.pieces))
             for i in T.unroll(height):
                 for j in T.unroll(vectors):
                     if i < rows:
                         sums[i, j] = fmt.initial([at.left(i, s, left + w) for w in range(left_header)])
-            for k in T.serial(steps):
-                right = T.meta_var(first + right_header + (piece * steps + k) * fmt.group)
-                for word in T.unroll(fmt.group):
-                    at.fetch_ahead(rows, right + word)
-                for part in T.unroll(fmt.parts):
-                    for i in T.unroll(height):
-                        for j in T.unroll(vectors):
-                            if i < rows:
-                                sums[i, j] = fmt.dot(
-                                    sums[i, j],
-                                    at.left(i, s, left + left_header + k * fmt.parts + part),
-                                    fmt.operand([at.right(right + w, j) for w in range(fmt.group)], part),
-                                )
+            for turn in T.serial(turns):
+                for step in T.unroll(together):
+                    k = T.meta_var(turn * together + step)
+                    right = T.meta_var(first + right_header + (piece * steps + k) * fmt.group)
+                    _add_step(at, sums, rows, s, left + left_header + k * fmt.parts, right)
             for i in T.unroll(height):
                 for j in T.unroll(vectors):
                     if i < rows:
@@ -189,6 +185,23 @@ def _multiply_blocks(
                             [at.right(first + w, j) for w in range(right_header)],
                             piece,
                         )
+
+
+@T.inline
+def _add_step(at: "_Places", sums: Buffer, rows: Expr, segment: Expr, left: Expr, right: Expr) -> None:
+    """One group of words of weights, from row `right` on, times the words from `left` on."""
+    fmt = T.meta_var(at.format)
+    for word in T.unroll(fmt.group):
+        if not at.fetches_by_block(rows):
+            at.fetch_ahead(rows, right + word)
+    for part in T.unroll(fmt.parts):
+        for i in T.unroll(at.height):
+            for j in T.unroll(at.vectors):
+                if i < rows:
+                    weights = T.meta_var(
+                        fmt.operand([at.right(right + w, j) for w in range(fmt.group)], part)
+                    )
+                    sums[i, j] = fmt.dot(sums[i, j], at.left(i, segment, left + part), weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,6 +242,22 @@ class _Places:
     def _row(self, row: Dim, j: Dim) -> Dim:
         tile = self.form.tile
         return least(j // tile.vectors * self.panel_step, self.last_panel) + row if tile.panels > 1 else row
+
+    def fetches_by_block(self, rows: Expr) -> Any:
+        """Where instructions are scarce, a line is asked for once, and not by each step that it serves."""
+        return self.format.keeps_order and self.form.prefetches and rows > _MEMORY_BOUND_ROWS
+
+    @T.inline
+    def fetch_block_ahead(self, rows: Expr, first: Expr) -> None:
+        header = T.meta_var(self.format.headers[1])
+        if self.fetches_by_block(rows):
+            for line in T.serial(
+                ceil_div((header + self.format.steps) * self.ahead.ty.strides[0], CACHE_LINE)
+            ):
+                prefetch(self.ahead[first, line * CACHE_LINE])
+        else:
+            for word in T.unroll(header):
+                self.fetch_ahead(rows, first + word)
 
     @T.inline
     def fetch_ahead(self, rows: Expr, row: Expr) -> None:

@@ -41,6 +41,11 @@ class Blockwise(Format):
         """How many of them together hold the weights for `parts` words on the left."""
         return 1
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether `dot` hides its sums from LLVM, which would regroup unrolled steps into more registers."""
+        return False
+
     def left_words(self, depth: Dim) -> Dim:
         values = self.steps // self.group * self.parts
         return ceil_div(depth, self.block) * (self.pieces * self.headers[0] + values)

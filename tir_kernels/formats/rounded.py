@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +19,10 @@ from relaxkit.tir_kernels.parser import T
 from relaxkit.tir_kernels.script import Buffer, Expr, span
 
 _EACH_BYTE = 0x01010101
+_OPAQUE_COPY = (
+    "define <LANES x i32> @relaxkit_opaque_LANES(<LANES x i32> %x) { "
+    '%y = call <LANES x i32> asm sideeffect "", "=v,0"(<LANES x i32> %x) ret <LANES x i32> %y }'
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,14 @@ class Rounded(Blockwise):
         return self.adds_pairs and (self.bits <= 4 or (self.bits == 8 and self.chooses_scales))
 
     @property
+    def keeps_order(self) -> bool:
+        return self.has_short_sums
+
+    def declared(self) -> AbstractContextManager[object]:
+        code = _OPAQUE_COPY.replace("LANES", str(self.lanes))
+        return T.attr(0, "pragma_import_llvm", code) if self.keeps_order else nullcontext()
+
+    @property
     def is_busy(self) -> bool:
         return self.bits < 8 or self.adds_pairs
 
@@ -104,7 +117,8 @@ class Rounded(Blockwise):
 
     def dot(self, total: Expr, a: Expr, b: Expr) -> Expr:
         if self.has_short_sums:
-            return self.bits_as("int32", self.bits_as("int16", total, 2) + self._bytes.pair_sums(b, a))
+            total = self.bits_as("int32", self.bits_as("int16", total, 2) + self._bytes.pair_sums(b, a))
+            return T.call_extern(f"int32x{self.lanes}", f"relaxkit_opaque_{self.lanes}", total)
         return self._bytes.dot(total, b, a)
 
     def initial(self, left: list[Expr]) -> Expr:
