@@ -58,11 +58,13 @@ def test_grouped_query_attention_without_position_ids(steps):
     assert relaxkit.generate_batch(model, PROMPTS, 14) == alone(model, PROMPTS, 14) and len(steps[0]) == 6
 
 
+@pytest.mark.filterwarnings("ignore:this target has no bfloat16")
 def test_a_narrow_cache_is_close(llama):
-    narrow = open_decoder(relaxkit.compile(decoders.llama(), precision="int8"))
+    # Of the precisions with such a cache, this one's own error hides the least.
+    narrow = open_decoder(relaxkit.compile(decoders.llama(), precision="bfloat16"))
     together, tokens = batch.Batch(narrow, 2), PROMPTS[1]
     for length in (3, 16):
-        close(narrow.step(narrow.rewind(tokens[:length])), open_decoder(llama).step(tokens[:length]), 0.1)
+        close(narrow.step(narrow.rewind(tokens[:length])), open_decoder(llama).step(tokens[:length]), 0.03)
         together.add(narrow)
     assert narrow.cache.read(1)[0].dtype == np.float16
     for row, length in zip(together.step([tokens[3], tokens[16]]), (4, 17), strict=True):
