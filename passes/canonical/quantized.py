@@ -70,7 +70,9 @@ def scale_outside(graph: Graph, node: Node) -> Expr:
     x, weights = node.args
     is_conv = node.op != "matmul"
     source = weights.args[0] if weights.op == ("reshape" if is_conv else "permute_dims") else weights
-    if not _dequantizes_bytes(source) or any(arg.op != "constant" for arg in source.args):
+    if source.op != "dequantize" or any(arg.op != "constant" for arg in source.args):
+        return None
+    if not (_dequantizes_bytes(source) or source.args[0].dtype == "float16"):
         return None
     if node.dtype != "float32" or math.prod(source.shape) < FEWEST_PACKED or _stays_packed(graph, source):
         return None
@@ -78,7 +80,9 @@ def scale_outside(graph: Graph, node: Node) -> Expr:
     axis = 0 if scale.scalar is not None and zero.scalar is not None else axis
     if is_conv:
         plain = axis == 0 and (scale.scalar is not None or source.shape[0] == weights.shape[0])
-        plain &= node.attrs.kernel_layout[0] == "O" and node.attrs.out_layout.startswith("NC")
+        plain |= axis == 1 and source is weights and node.attrs.groups == 1
+        layouts = node.attrs.data_layout, node.attrs.kernel_layout, node.attrs.out_layout
+        plain &= [layout[:2] for layout in layouts] == ["NC", "OI", "NC"]
     else:
         plain = len(source.shape) == 2
     if not plain or not np.isfinite(scale.array).all():
@@ -87,8 +91,10 @@ def scale_outside(graph: Graph, node: Node) -> Expr:
     whole = derive(weight_transforms.dequantize, values.expr, one, zero.expr, axis=axis, dtype="float32")
     whole = whole if source is weights else graph.emit(substitute(weights.value, {source.expr: whole})).expr
     if is_conv:
-        result = graph.emit(substitute(node.value, {weights.expr: whole}), node.name).expr
-        return result * op.reshape(scale.expr, [-1] + [1] * (len(weights.shape) - 2))
+        factors = op.reshape(scale.expr, [-1] + [1] * (len(weights.shape) - 2))
+        image = graph.emit(x.expr * factors).expr if axis == 1 else x.expr
+        result = graph.emit(substitute(node.value, {x.expr: image, weights.expr: whole}), node.name).expr
+        return result if axis == 1 else result * factors
     swapped = source is not weights and list(weights.attrs.axes or [1, 0]) == [1, 0]
     if axis == int(swapped) and scale.scalar is None:
         return op.matmul(x.expr * scale.expr, whole)

@@ -175,11 +175,42 @@ def signed_blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, symmetric: bool
 ) -> np.ndarray:
     """As `nibble_blocks`, for any `bits` and with signed values. `symmetric` ones get no offsets."""
-    middle, top_bits = 1 << bits - 1, sum(1 << place for place in range(bits - 1, 8, bits))
+    middle = 1 << bits - 1
     header = np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=-1)
-    parts = header.astype(np.float32), np.ascontiguousarray(packed ^ np.uint8(top_bits))
+    parts = header.astype(np.float32), np.ascontiguousarray(packed ^ _top_bits(bits))
     rows = np.concatenate([part.view(np.int32) for part in parts], axis=-1).reshape(len(packed), -1)
     return strided(rows, [rows.shape[1], len(rows)], [1, rows.shape[1]], 0)
+
+
+def signed_row_blocks(
+    packed: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    bits: int,
+    symmetric: bool,
+    across: int,
+    run: int,
+    width: int,
+) -> np.ndarray:
+    """As `signed_blocks`, for scales (N / `across`, blocks, block). A panel has them for each `run`."""
+    middle, blocks = 1 << bits - 1, packed.shape[1]
+    values = np.pad(packed ^ _top_bits(bits), [(0, -len(packed) % width), (0, 0), (0, 0)]).view(np.int32)
+    terms = np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=2)
+    runs = terms.astype(np.float32).take(np.arange(0, len(values), run) // across, axis=0, mode="clip")
+    panels = runs.reshape(-1, width // run, *runs.shape[1:]).swapaxes(1, 2)
+    header = panels.reshape(len(panels), blocks, -1, width).transpose(1, 2, 0, 3).view(np.int32)
+    rows = header.reshape(blocks, -1, len(values)), values.transpose(1, 2, 0)
+    return np.concatenate(rows, axis=1).reshape(-1, len(values))
+
+
+def _top_bits(bits: int) -> np.uint8:
+    return np.uint8(sum(1 << place for place in range(bits - 1, 8, bits)))
+
+
+def float_bits(array: np.ndarray, kind: str) -> np.ndarray:
+    """The bits that these values have as 4- or 8-bit floats, read as signed integers."""
+    spare = 8 - ml_dtypes.finfo(kind).bits
+    return array.astype(kind).view(np.int8) << spare >> spare
 
 
 def signed_bytes(array: np.ndarray) -> np.ndarray:
@@ -200,4 +231,5 @@ def quantize(array: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, 
 
 def dequantize(array: np.ndarray, scale: np.ndarray, zero: np.ndarray, axis: int, dtype: str) -> np.ndarray:
     shape = [-1 if i == axis else 1 for i in range(array.ndim)]
-    return (array.astype(np.int32) - zero.reshape(shape)).astype(dtype) * scale.reshape(shape).astype(dtype)
+    wide = np.float32 if array.dtype.kind == "f" else np.int32
+    return (array.astype(wide) - zero.reshape(shape)).astype(dtype) * scale.reshape(shape).astype(dtype)

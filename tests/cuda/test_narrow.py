@@ -1,6 +1,7 @@
 """Weights and activations that a GPU holds in fewer than 32 bits."""
 
 import numpy as np
+import onnx.reference
 import pytest
 import tvm
 from tvm import relax
@@ -14,6 +15,7 @@ from relaxkit.tir_kernels.view import View
 from tests.cuda import models
 from tests.cuda.support import assert_close, build, random
 from tests.frontend.support import assert_same, model, oracle, rand
+from tests.support import onnx_model
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -80,6 +82,22 @@ def test_quantized_weights_stay_packed(body, values, most):
     feed = {"x": rand(1, 6, 128), "i": np.arange(6) - 3}
     assert_same(relaxkit.compile(proto, "cuda").run(feed), oracle(proto).run(None, feed))
     assert lowered(proto)[1] < most * 128 * 64
+
+
+@pytest.mark.parametrize(
+    ("dtype", "axis", "zeros", "most"),
+    [("int8", 1, ", z", 1.6), ("float4_e2m1fn", 0, "", 0.8), ("float8_e4m3fn", 0, "", 1.3)],
+)
+def test_small_floats_and_blocks_across_columns_stay_packed(dtype, axis, zeros, most):
+    text = f"""(float[n, 120] x) => (float[n, 80] y) {{
+        d = DequantizeLinear<axis={axis}, block_size=32>(w, s{zeros})  y = MatMul(x, d) }}"""
+    scales = rand(0, *[(4, 80), (120, 3)][axis])
+    w = np.clip(rand(1, 120, 80) * 30, -127, 127) if axis else rand(1, 120, 80) * 2
+    proto = onnx_model(text, 23, w=w.astype(dtype), s=scales, z=(scales * 9).astype("int8"))
+    compiled, reference = relaxkit.compile(proto, "cuda"), onnx.reference.ReferenceEvaluator(proto)
+    for feed in ({"x": rand(2, rows, 120)} for rows in (2, 37)):
+        assert_same(compiled.run(feed), reference.run(None, feed))
+    assert lowered(proto)[1] < most * 120 * 80
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -83,13 +83,19 @@ def test_fused_projections_and_convolutions_in_float16():
         ("uint8", "axis=1", (N,), True, False, 8.7),
         ("uint8", "axis=0", (), True, False, 8.7),
         ("int8", "axis=0, block_size=128", (2, N), True, False, 10.9),
+        # Blocks across the columns.
+        (ml_dtypes.int4, "axis=1, block_size=32", (K, 5), False, False, 7.9),
+        (ml_dtypes.uint2, "axis=1, block_size=48", (K, 4), True, False, 9.3),
+        ("uint8", "axis=0, block_size=128", (2, K), True, True, 15.5),
     ],
 )
 def test_dequantize_linear(dtype, attributes, parameters, zeros, transposed, most_bits):
     text = f"""{LINEAR} {{ v = DequantizeLinear<{attributes}>(w, s{", z" * zeros})
         p = Gemm<transB={int(transposed)}>(x, v)  y = Relu(p) }}"""
     constants = {"w": integers(dtype, *((N, K) if transposed else (K, N))), "s": rand(*parameters)}
-    model = onnx_model(text, 21, **constants, z=integers(dtype, *parameters, seed=1))
+    model = onnx_model(
+        text, 25 if dtype == ml_dtypes.uint2 else 21, **constants, z=integers(dtype, *parameters, seed=1)
+    )
     assert check(model, *ROWS).fused == ["fused_linear_4bit_relu"]
     assert bits_per_weight(model) <= most_bits
 
@@ -125,7 +131,7 @@ def test_scales_along_the_sum(transposed):
         ("v = DequantizeLinear<axis=0>(w, s, z)", "uint8", 128, 8.6),
         ("v = DequantizeLinear<axis=0>(w, s, z)", "uint8", 3, 16.6),
         ("c = Cast<to=1>(w)  t = Reshape(s, column)  v = Mul(c, t)", "int8", 0, 8.6),
-        ("v = DequantizeLinear<axis=1>(w, r)", "int8", 0, 32.6),
+        ("v = DequantizeLinear<axis=1>(w, r)", "int8", 0, 8.6),
     ],
 )
 def test_integer_weights_of_a_convolution(steps, dtype, zero, most_bits):
@@ -145,7 +151,7 @@ def test_integer_weights_of_a_convolution(steps, dtype, zero, most_bits):
 @pytest.mark.parametrize(
     ("steps", "scales"),
     [
-        ("v = DequantizeLinear<axis=1, block_size=32>(w, s)", (K, 5)),  # Blocks across the columns.
+        ("v = DequantizeLinear<axis=1, block_size=20>(w, s)", (K, 8)),
         ("v = DequantizeLinear<axis=0, block_size=20>(w, s)", (10, N)),  # Not whole vectors.
         ("c = Cast<to=1>(w)  d = Sub(c, s)  v = Mul(d, s)", (N,)),  # A zero point that is no integer.
     ],
@@ -196,3 +202,55 @@ def test_another_precision_takes_over():
     text = f"{LINEAR} {{ v = DequantizeLinear<axis=1>(w, s)  y = MatMul(x, v) }}"
     model = onnx_model(text, w=integers("int8", K, N), s=rand(N))
     assert bits_per_weight(model, precision="bfloat16") == 16
+
+
+SMALL_FLOATS = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
+
+
+def small_floats(kind, *shape):
+    """Every finite value is among them."""
+    every = np.arange(1 << ml_dtypes.finfo(kind).bits, dtype="uint8").view(kind)
+    return np.random.default_rng(0).choice(every[np.isfinite(every.astype("float32"))], shape)
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "parameters", "most_bits"),
+    [
+        ("float4_e2m1fn", "axis=0, block_size=16", (13, N), 6.3),
+        ("float8_e4m3fn", "axis=0, block_size=32", (7, N), 10.1),
+        ("float8_e4m3fn", "axis=1", (N,), 8.5),
+        ("float8_e5m2", "axis=0", (), 8.5),
+    ],
+)
+def test_small_floats(kind, attributes, parameters, most_bits):
+    text = f"{LINEAR} {{ v = DequantizeLinear<{attributes}>(w, s)  y = MatMul(x, v) }}"
+    model = onnx_model(text, 23, w=small_floats(kind, K, N), s=rand(*parameters))
+    assert check(model, *ROWS).kernels == ["linear"] and bits_per_weight(model) <= most_bits
+
+
+@pytest.mark.parametrize("kind", SMALL_FLOATS)
+def test_every_small_float_is_widened_exactly(kind):
+    text = f"(int64[n] x) => (float[n,{N}] y) {{ v = DequantizeLinear(w, s)  y = Gather(v, x) }}"
+    table = small_floats(kind, K, N)
+    built = build(relaxkit.from_onnx(onnx_model(text, 23, w=table, s=np.float32(0.3))))
+    np.testing.assert_array_equal(built.run(np.arange(K))[0], table.astype("float32") * np.float32(0.3))
+    assert built.kernels == ["packed_lookup"]
+
+
+@pytest.mark.parametrize(("special", "zero"), [(np.nan, 0), (np.inf, 0), (1, 2)])
+def test_small_floats_that_cannot_be_packed(special, zero):
+    w = small_floats("float8_e5m2", K, N)
+    w[5, 7] = special
+    text = f"{LINEAR} {{ v = DequantizeLinear(w, s, z)  y = MatMul(x, v) }}"
+    model = onnx_model(text, 23, w=w, s=np.float32(0.5), z=np.array(zero, w.dtype))
+    built, x = build(relaxkit.from_onnx(model)), rand(3, K)
+    close(built.run(x)[0], x @ ((w.astype("float32") - zero) * 0.5))
+    assert "4bit" not in built.fused[0]
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_a_table_whose_blocks_lie_across_its_rows(target):
+    text = f"""(int64[n] x) => (float[n,{N}] y) {{
+        v = DequantizeLinear<axis=0, block_size=48>(w, s, z)  y = Gather(v, x) }}"""
+    model = onnx_model(text, 21, w=integers("int8", K, N), s=rand(5, N), z=integers("int8", 5, N, seed=1))
+    assert check(model, [np.arange(K)], target=target).kernels == ["packed_lookup"]

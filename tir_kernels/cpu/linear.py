@@ -51,7 +51,7 @@ def linear(
         out: T.Buffer(out_shape, epilogue.dtype(math.result)),
     ) -> None:
         out_rows = reshaped(out, (rows, columns))
-        if math.widen_from is not None and rows >= math.widen_from:
+        if math.widens(rows):
             multiply_widened(in_float32, math, source, weights, tail, out_rows)
         else:
             left = T.meta_var(math.staging_buffer([rows], depth) if math.stages else source)

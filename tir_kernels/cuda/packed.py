@@ -10,8 +10,9 @@ from relaxkit.tir_kernels.cuda.operands import Fetch, Matrices
 from relaxkit.tir_kernels.cuda.product import Problem, multiply_rows
 from relaxkit.tir_kernels.cuda.threads import QUAD, ZERO, T, keep, launch, narrow, split, wide
 from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, least, product
+from relaxkit.tir_kernels.formats.scaled_floats import small_float
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
-from relaxkit.tir_kernels.script import Buffer, as_module, flat
+from relaxkit.tir_kernels.script import Buffer, Expr, as_module, flat
 from relaxkit.tir_kernels.view import View
 
 _WORD, _THREADS = 32, 256
@@ -28,14 +29,24 @@ class Layout:
     block: int
     bits: int
     symmetric: bool
+    # If not 0, each weight of a line has its own scale, which so many lines share.
+    across: int = 0
+    # The type of the weights, if they are floats.
+    floats: str | None = None
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.depth, self.block)
 
     @property
     def scales(self) -> Shape:
-        return self.lines, ceil_div(self.depth, self.block)
+        if self.across:
+            return ceil_div(self.lines, self.across), self.blocks, self.block
+        return self.lines, self.blocks
 
     @property
     def values(self) -> Shape:
-        return *self.scales, self.block * self.bits // 8
+        return self.lines, self.blocks, self.block * self.bits // 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,24 +68,37 @@ class _Packed:
 
     def line(self, batch: Dim, index: Dim, step: int) -> Fetch:
         w, group = self.layout, self.group
-        first_block = keep("block", least(wide(index), w.lines - 1) * w.scales[1])
+        line = least(wide(index), w.lines - 1)
+        first_block = keep("block", line * w.blocks)
+        first_scale = keep("scale", line // w.across * w.blocks * w.block) if w.across else first_block
         count, each = ceil_div(group * w.bits, _WORD), _WORD // w.bits
 
         @T.inline
         def fetch(k: Dim, into: Buffer, at: Dim) -> None:
             inside = T.meta_var(k if w.depth % step == 0 else T.Select(k < w.depth, k, 0))
-            words, block = T.alloc_local((count,), "uint32"), first_block + inside // w.block
+            words = T.alloc_local((count,), "uint32")
+            block = first_scale + (inside if w.across > 0 else inside // w.block)
             start = T.meta_var(keep("word", (first_block * w.block + inside) // each, count))
             gather(words, 0, count, count in (1, 2, 4), self.words, lambda i: (start + i, True))
-            scale = self.scales[block]
-            zero = T.float32(1 << w.bits - 1) if w.symmetric else self.zeros[block]
+            scale, zero = self.scales[block], self._zero(block)
             for i in T.unroll(group):
+                if w.across > 0:
+                    scale, zero = self.scales[block + i], self._zero(block + i)
                 place = T.meta_var(((k if group < each else 0) + i) % each * w.bits)
                 field = T.meta_var((words[i // each] >> place.astype("uint32")) & T.uint32((1 << w.bits) - 1))
-                value = T.meta_var((field.astype("float32") - zero) * scale)
+                value = T.meta_var(self._centred(field, zero) * scale)
                 into[at + i] = value if w.depth % step == 0 else T.Select(k + i < w.depth, value, ZERO)
 
         return fetch
+
+    def _zero(self, block: Dim) -> Expr:
+        return T.float32(1 << self.layout.bits - 1) if self.layout.symmetric else self.zeros[block]
+
+    def _centred(self, field: Expr, zero: Expr) -> Expr:
+        bits, kind = self.layout.bits, self.layout.floats
+        if kind:
+            return small_float((field.astype("int32") ^ 1 << bits - 1) << _WORD - bits, kind)
+        return field.astype("float32") - zero
 
 
 def packed_linear(

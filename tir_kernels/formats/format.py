@@ -64,6 +64,9 @@ class Format:
         """Whether a word takes so many instructions that a CPU does not read far enough ahead by itself."""
         return self.parts > 1
 
+    def widens(self, rows: Dim) -> Any:
+        return self.widen_from is not None and rows >= self.widen_from
+
     def tile(self, columns: Dim, products: int = 1) -> "Tile":
         """The tile for `products` weight matrices of `columns` each, which share every panel.
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 from tvm import relax
 
@@ -16,6 +17,7 @@ from relaxkit.tir_kernels.dims import ceil_div, product
 class BitFields:
     """`parts` are the values as bytes (N, blocks, ·), and float32 scales and zero points (N, blocks).
 
+    Those that go across the columns are (N / across, blocks, block).
     If `symmetric`, each zero point is the middle of the range.
     """
 
@@ -32,7 +34,12 @@ class BitFields:
             symmetric = bool((source.args[2].array == 1 << bits - 1).all())
             return BitFields(parts, bits, symmetric)
         values, scales, zeros = source.args
-        low, high = int(values.array.min()), int(values.array.max())
+        if scaled.floats:
+            integers = derive(weight_transforms.float_bits, values.expr, kind=scaled.floats)
+            half = 1 << ml_dtypes.finfo(scaled.floats).bits - 1
+            low, high = -half, half - 1
+        else:
+            integers, low, high = values.expr, int(values.array.min()), int(values.array.max())
         bits = next(bits for bits in (2, 4, 8) if high - low < 1 << bits)
         # The zero point is made the middle of the range, if there is one and the values then fit.
         lowest = int(zeros.array.flat[0]) - (1 << bits - 1)
@@ -41,13 +48,17 @@ class BitFields:
         )
         lowest = lowest if symmetric else low
         layout = {"shape": view.shape, "strides": [view.stride(0), view.stride(1)], "start": 0}
-        columns = derive(weight_transforms.strided, values.expr, **layout)
+        columns = derive(weight_transforms.strided, integers, **layout)
         packed = derive(weight_transforms.bit_fields, columns, block=block, bits=bits, lowest=lowest)
 
         def each_block(array: np.ndarray) -> Expr:
-            shape = view.shape[0], ceil_div(view.shape[1], block)
+            lines, depth = view.shape
+            shape = (
+                (depth, ceil_div(lines, scaled.across)) if scaled.across else (lines, ceil_div(depth, block))
+            )
+            each = np.broadcast_to(array.reshape(-1), product(shape)).reshape(shape).astype(np.float32)
             return relax.const(
-                np.broadcast_to(array.reshape(-1), product(shape)).reshape(shape).astype(np.float32)
+                weight_transforms.in_blocks(each, block).transpose(2, 0, 1).copy() if scaled.across else each
             )
 
         parts = [packed, each_block(scales.array), each_block(zeros.array.astype(np.float32) - lowest)]

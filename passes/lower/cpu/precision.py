@@ -18,6 +18,8 @@ from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
 from relaxkit.tir_kernels.formats.int16 import Int16
 from relaxkit.tir_kernels.formats.rounded import Rounded
+from relaxkit.tir_kernels.formats.row_scales import RowScales
+from relaxkit.tir_kernels.formats.scaled_floats import ScaledFloats
 from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 
 # Scaling a block costs about as much as 12 of its values; smaller blocks round better.
@@ -94,7 +96,10 @@ def integer_format(site: Site, scaled: Scaled) -> tuple[Format, list[Expr]]:
     machine, rounds = Machine.of(site.target), scaled.rounds or site.precision in INTEGER_PRECISIONS
     kind = Rounded if rounds and Rounded(machine, scaled.block).is_native else ScaledIntegers
     fields = BitFields.of(scaled)
-    return kind(machine, scaled.block, fields.bits, fields.symmetric), fields.parts
+    layout = machine, scaled.block, fields.bits, fields.symmetric
+    if scaled.across:
+        return RowScales(*layout, scaled.across), fields.parts
+    return ScaledFloats(*layout, scaled.floats) if scaled.floats else kind(*layout), fields.parts
 
 
 def announced(math: Format) -> Format:

@@ -3,6 +3,7 @@
 from relaxkit.passes.core import views
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.lower.site import Site
+from relaxkit.passes.patterns.quantized import Scaled
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.transpose import transpose
 from relaxkit.tir_kernels.dims import is_static, product
@@ -12,6 +13,8 @@ def lower_transpose(site: Site) -> Expr:
     """For orders that swap two runs of trailing axes, such as NCHW to NHWC."""
     site.require_dtype("float32")
     node, machine = site.result, Machine.of(site.target)
+    is_table = Scaled.read(site.graph, site.call_node, transposed=True)
+    require(not is_table, "a lookup reads these weights packed")
     order, shape = views.permutation(node), node.args[0].shape
     kept = next((i for i, axis in enumerate(order) if axis != i), len(order))
     middle = order[kept] if kept < len(order) else kept

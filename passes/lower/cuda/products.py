@@ -1,5 +1,6 @@
 """Linear layers, matrix products and convolutions on a GPU. Weights are stored with the depth innermost."""
 
+import ml_dtypes
 import numpy as np
 
 from relaxkit.base import weight_transforms, weights
@@ -55,7 +56,8 @@ def lower_packed_linear(site: Site) -> Expr:
     scaled = Scaled.read(site.graph, site.find("matmul").args[1])
     assert scaled
     layout, parts = _packed(scaled)
-    halves = site.precision == "float16" and fits_float16(weights.view(parts[1].value) * 2**layout.bits)
+    largest = float(ml_dtypes.finfo(scaled.floats).max) if scaled.floats else 2**layout.bits
+    halves = site.precision == "float16" and fits_float16(weights.view(parts[1].value) * largest)
     spec = match.x.view, layout, site.result.shape, match.tail.epilogue, halves
     return site.call(packed_linear, *spec, args=[match.x.base, *parts, *match.tail.operands])
 
@@ -71,7 +73,7 @@ def lower_packed_lookup(site: Site) -> Expr:
 
 def _packed(scaled: Scaled) -> tuple[Layout, list[Expr]]:
     fields, (depth, lines) = BitFields.of(scaled), scaled.matrix.view.shape
-    layout = Layout(lines, depth, scaled.block, fields.bits, fields.symmetric)
+    layout = Layout(lines, depth, scaled.block, fields.bits, fields.symmetric, scaled.across, scaled.floats)
     return layout, fields.parts[: 2 if fields.symmetric else 3]
 
 

@@ -9,7 +9,7 @@ from tvm import relax
 
 from relaxkit import _moved
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.builder import FOLD_LIMIT, Value, constant, current
 from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
@@ -96,23 +96,35 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     dtype = dtype_name(output_dtype) if output_dtype else scale.onnx_dtype
-    if x.dtype in ("int8", "uint8") and not block_size and x.rank:
-        parameters = _relax_parameters(x, scale, constant(0, x.dtype) if zero is None else zero, axis)
-        return ops.declare(ops.apply(relax.op.dequantize, x, *parameters, "float32"), dtype)
-    is_weight = x.is_constant and x.dtype in ("int8", "uint8") and not ops.is_empty(x.shape)
-    if is_weight and block_size > 0 and not _is_single(scale):
-        return ops.declare(_dequantized_blocks(x, scale, zero, x.axis(axis), block_size), dtype)
+    if x.dtype in ("int8", "uint8") or _are_small_floats(x, scale, zero):
+        if x.is_float:  # Relax dequantizes float16, which has all their values.
+            x, zero = (
+                Value(x.shape, "float16", x.constant("the weights").astype("float16")),
+                constant(0, "int8"),
+            )
+        centre = constant(0, x.dtype) if zero is None else zero
+        if not block_size and x.rank:
+            parameters = _relax_parameters(x, scale, centre, axis)
+            return ops.declare(ops.apply(relax.op.dequantize, x, *parameters, "float32"), dtype)
+        if x.is_constant and not ops.is_empty(x.shape) and block_size > 0 and not _is_single(scale):
+            return ops.declare(_dequantized_blocks(x, scale, centre, x.axis(axis), block_size), dtype)
     if zero is not None:
         wide = "float32" if x.is_float else "int32"
         x = ops.subtract(ops.cast(x, wide), ops.cast(_spread(zero, x, axis, block_size), wide))
     return ops.declare(ops.multiply(ops.cast(x, "float32"), _spread(scale, x, axis, block_size)), dtype)
 
 
-def _dequantized_blocks(x: Value, scale: Value, zero: Value | None, axis: int, block: int) -> Value:
+def _are_small_floats(x: Value, scale: Value, zero: Value | None) -> bool:
+    """Whether these are many weights of 4 or 8 bits, with constant scales and no offset."""
+    is_small = x.onnx_dtype.startswith(("float4", "float8_e4", "float8_e5"))
+    is_centred = zero is None or (zero.is_constant and not zero.constant("the zero point").any())
+    return is_small and is_centred and x.is_constant and scale.is_constant and math.prod(x.shape) > FOLD_LIMIT
+
+
+def _dequantized_blocks(x: Value, scale: Value, zero: Value, axis: int, block: int) -> Value:
     """Each block becomes a channel of one `dequantize`, which the passes can leave packed."""
     length, blocks = x.shape[axis], -(-x.shape[axis] // block)
     block, shape = min(block, length), ops.replaced(x.shape, axis, blocks)
-    zero = constant(0, x.dtype) if zero is None else zero
     parameters = (
         ops.view(part, ())
         if _is_single(part)
@@ -123,9 +135,10 @@ def _dequantized_blocks(x: Value, scale: Value, zero: Value | None, axis: int, b
     )
     lines = ops.move_axis(x, axis, -1)
     if rest := -length % block:
-        lines = constant(
-            np.pad(np.moveaxis(x.constant("the weights"), axis, -1), [(0, 0)] * (x.rank - 1) + [(0, rest)])
+        padded = np.pad(
+            np.moveaxis(x.constant("the weights"), axis, -1), [(0, 0)] * (x.rank - 1) + [(0, rest)]
         )
+        lines = Value(padded.shape, x.dtype, padded)
     rows = ops.view(lines, [math.prod(shape), block])
     scale, zero, _ = _relax_parameters(rows, next(parameters), next(parameters), 0)
     widened = ops.view(ops.apply(relax.op.dequantize, rows, scale, zero, 0, "float32"), lines.shape)
