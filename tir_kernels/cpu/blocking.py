@@ -19,6 +19,8 @@ from relaxkit.tir_kernels.view import View
 
 # Where a panel is too deep for L2, this many tiles share each block of it.
 _TILES_PER_BLOCK = 6
+# A band's rows should stay in L2, but be enough to pay for reading all the weights again.
+_CACHE_PER_TILE, _FEWEST_TILES_PER_BAND = 1 << 14, 24
 # Shallow panels go side by side up to this many columns.
 _COLUMNS_ABREAST = 128
 # Shallow tiles are grouped until a task passes this many weights, to pay for setting it up.
@@ -181,5 +183,6 @@ def _fits_cache(tile: Tile, weight_words: Dim) -> Any:
 
 def _band_rows(tile: Tile, weight_words: Dim) -> Dim:
     """Rows that pass under every panel before the next rows start."""
+    tiles = max(tile.format.machine.cache_bytes // _CACHE_PER_TILE, _FEWEST_TILES_PER_BAND)
     # Weights that all fit in L2 are reread for free, and the output is then written row after row.
-    return choose(_fits_cache(tile, weight_words), 8 * tile.rows, 64 * tile.rows)
+    return choose(_fits_cache(tile, weight_words), 8 * tile.rows, tiles * tile.rows)
