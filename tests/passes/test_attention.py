@@ -63,6 +63,14 @@ def test_padding_mask_on_a_ragged_batch(target):
     assert operators(apply(relaxkit.from_onnx(model), passes.FuseAttention())[0]) == ["fused_attention"]
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_many_queries_of_a_fixed_number(target):
+    """Narrow tasks then read copies of k and v."""
+    text = BLOCK.replace("INPUT", "").replace("MASK", "a = Identity(z)").replace("GUARD", "w = Identity(p)")
+    model = onnx_model(text.replace("B,Q,", "B,515,"), **NUMBERS)
+    assert fused_whole(check_onnx(model, qkv(515, 1), qkv(515, 270), target=target))
+
+
 @pytest.mark.parametrize("guard", [False, True])
 def test_boolean_mask_with_fully_masked_rows(guard):
     model = block("a = Where(m, z, hidden)", "bool[Q,K] m", guard)

@@ -10,10 +10,12 @@ from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.attention_products import (
     KEYS_PER_BLOCK,
+    CopiedProducts,
     PairedProducts,
     Products,
     matrix_of_turn,
     suits_bfloat16,
+    suits_copies,
 )
 from relaxkit.tir_kernels.cpu.attention_rows import attend_by_rows, suits_rows
 from relaxkit.tir_kernels.cpu.loops import fold_lanes, in_vectors, kernel, threaded
@@ -34,7 +36,8 @@ _ZERO, _LOWEST = tirx.const(0, "float32"), tirx.const(float("-inf"), "float32")
 def attention(machine: Machine, spec: Attention, bfloat16: bool = False) -> tvm.IRModule:
     """main(q, k, v, *operands, out). k and v may be float16. `bfloat16` is allowed for the products."""
     *batch, queries, depth = spec.q.shape
-    kind, score = PairedProducts if bfloat16 and suits_bfloat16(machine, spec) else Products, Tail(spec.score)
+    exact, score = CopiedProducts if suits_copies(machine, spec) else Products, Tail(spec.score)
+    kind = PairedProducts if bfloat16 and suits_bfloat16(machine, spec) else exact
     work = product([*batch, queries, spec.k.shape[-2] + 1, depth]) // 4 + 1
 
     @T.prim_func(s_tir=True)

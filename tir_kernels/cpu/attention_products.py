@@ -8,7 +8,7 @@ from tvm import tirx
 from relaxkit.tir_kernels.cpu.loops import coordinates, in_vectors, threaded
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
-from relaxkit.tir_kernels.dims import Dim, ceil_div, least, product, unravel
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, product, same, unravel
 from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
@@ -22,6 +22,7 @@ KEYS_PER_BLOCK = 256
 # More would run no faster, and leave too few tasks for a large CPU.
 _MOST_QUERIES = 32
 _PAIRS_PER_TASK = 16
+_QUERIES_FOR_COPIES = 512
 
 
 def query_tile(math: Format) -> Tile:
@@ -75,10 +76,10 @@ class Products:
         return wide, View.of(shape), 0, 0
 
     @T.inline
-    def _widen(self, rows: Buffer, key: Dim, count: Dim, wide: Buffer, view: View) -> None:
+    def _widen(self, rows: Buffer, key: Dim, count: Dim, wide: Buffer, view: View, matrix: Dim = 0) -> None:
         for j in T.serial(count):
             for d in T.serial(view.shape[-1], annotations=in_vectors(self.machine.lanes)):
-                wide[0, j, d] = rows[key + j, d].astype("float32")
+                wide[matrix, j, d] = rows[key + j, d].astype("float32")
 
     @T.inline
     def _multiply(
@@ -129,6 +130,35 @@ class Products:
                 b_step=self.width,
                 c_step=self.width,
             )
+
+
+def suits_copies(machine: Machine, spec: Attention) -> bool:
+    """Rows that lie far apart share few of the cache's sets. Copying pays if narrow tasks often read them."""
+    apart = all(
+        view.is_dense_along(-1) and not same(view.stride(-2), view.shape[-1]) for view in (spec.k, spec.v)
+    )
+    narrow, queries = query_tile(Float32(machine)).width < _MOST_QUERIES, spec.q.shape[-2]
+    return apart and narrow and is_static(queries) and queries >= _QUERIES_FOR_COPIES
+
+
+class CopiedProducts(Products):
+    """In float32, from dense copies of k and v."""
+
+    def __init__(self, machine: Machine, spec: Attention, k: Buffer, v: Buffer) -> None:
+        super().__init__(machine, spec, k, v)
+        shapes = [(product(view.shape[:-2]), *view.shape[-2:]) for view in (spec.k, spec.v)]
+        keys, values = map(scratch, shapes)
+        self._copy(k, v, keys, values)
+        self.k, self.v = (keys, View.of(shapes[0])), (values, View.of(shapes[1]).swap_last_axes())
+
+    @T.inline
+    def _copy(self, k: Buffer, v: Buffer, keys: Buffer, values: Buffer) -> None:
+        spec, matrices = T.meta_var((self.spec, product(self.spec.k.shape[:-2])))
+        length, depth = T.meta_var(spec.k.shape[-2:])
+        for turn in T.parallel(matrices, annotations=threaded(2 * matrices * length * depth)):
+            matrix = once(matrix_of_turn(spec, turn))
+            self._widen(matrix_of(k, spec.k, matrix), 0, length, keys, spec.k, matrix)
+            self._widen(matrix_of(v, spec.v, matrix), 0, length, values, spec.v, matrix)
 
 
 def suits_bfloat16(machine: Machine, spec: Attention) -> bool:
