@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -266,3 +266,11 @@ def substitute(expr: Expr, mapping: dict[Expr, Expr]) -> Expr:
     if isinstance(expr, tvm.ir.Var | tvm.ir.GenericConst):
         return mapping.get(expr, expr)
     return _with_arguments(expr, lambda arg: substitute(arg, mapping))
+
+
+def reached(starts: list[Node], neighbours: Callable[[Node], list[Node]]) -> set[Node]:
+    waiting, seen = list(starts), set(starts)
+    for node in waiting:
+        waiting += (new := set(neighbours(node)) - seen)
+        seen |= new
+    return seen

@@ -1,13 +1,12 @@
 """Proves that the padded rows of a batch reach no output, or says where they do."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from tvm import relax, tirx
 
 from relaxkit.passes.core import views
-from relaxkit.passes.core.graph import NORMS, Expr, Graph, Node, Refusal, require
+from relaxkit.passes.core.graph import NORMS, Expr, Graph, Node, Refusal, reached, require
 from relaxkit.passes.core.rule import ACTING, escape
 from relaxkit.passes.patterns.attention import AttentionMatch, read_attention
 from relaxkit.passes.patterns.tokens import Tokens, sizes_in
@@ -224,20 +223,12 @@ def _masked_attention(softmax: Node) -> AttentionMatch | None:
     return match if any(node.op == "input" and not node.is_fixed for node in origins) else None
 
 
-def _reached(starts: list[Node], neighbours: Callable[[Node], list[Node]]) -> set[Node]:
-    waiting, seen = list(starts), set(starts)
-    for node in waiting:
-        waiting += (new := set(neighbours(node)) - seen)
-        seen |= new
-    return seen
-
-
 def _ancestors(nodes: list[Node]) -> set[Node]:
-    return _reached(nodes, lambda node: node.args)
+    return reached(nodes, lambda node: node.args)
 
 
 def _descendants(node: Node) -> set[Node]:
-    return _reached([node], lambda node: node.users)
+    return reached([node], lambda node: node.users)
 
 
 def _follows(node: Node, match: AttentionMatch) -> bool:

@@ -11,7 +11,6 @@ In `main`, `past` is the greatest length. Keys beyond a sequence's own are hidde
 
 import functools
 import math
-from collections.abc import Sequence
 
 import tvm
 from tvm import relax, tirx
@@ -26,17 +25,10 @@ from relaxkit.tir_kernels.dims import as_expr, product, same
 
 
 class Batching:
-    """The arguments are those of `cache_in_place`. Raises `Refusal` if a length matters in any other way."""
+    """Of a `batched` step. Raises `Refusal` if a length matters in any other way."""
 
-    def __init__(
-        self,
-        mod: tvm.IRModule,
-        roles: Sequence[str],
-        logits: int,
-        presents: Sequence[int],
-        narrow: bool = False,
-    ) -> None:
-        self.step = step = Step(mod, roles, logits, presents, narrow, batched=True)
+    def __init__(self, step: Step) -> None:
+        self.step = step
         self.batch, self.total = step.tokens.shape[0], step.past + 1
         self.builder = relax.BlockBuilder(step.mod)
         blocks = step.main.body.blocks

@@ -29,7 +29,7 @@ class Variants:
     """The most recently used programs of a model besides its first. They share equal weights."""
 
     def __init__(self, base: Compiled, options: Options, threads: int, use_cache: bool) -> None:
-        self._base, self.options, self._threads, self._use_cache = base, options, threads, use_cache
+        self._base, self._options, self._threads, self._use_cache = base, options, threads, use_cache
         self._compiled: OrderedDict[Any, Compiled] = OrderedDict()
         self._lock, interface = native.ForkSafeLock(), base.archive.manifest.interface
         self._required, self._optional = (
@@ -50,11 +50,11 @@ class Variants:
             pass
         with self._lock:
             if (compiled := self._compiled.get(variant.name)) is None:
-                programs.require_same_passes(self._base.archive, self.options, "this call needs new code")
+                programs.require_same_passes(self._base.archive, self._options, "this call needs new code")
                 origin = Origin.stored_in(self._base.archive)
                 siblings = [other.loaded for other in (self._base, *self._compiled.values()) if other.loaded]
                 compiled = programs.obtain(
-                    origin, self.options, self._threads, self._use_cache, variant, siblings
+                    origin, self._options, self._threads, self._use_cache, variant, siblings
                 )
                 self._compiled[variant.name] = compiled
                 if len(self._compiled) > KEPT:

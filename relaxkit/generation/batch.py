@@ -139,17 +139,20 @@ def _stacked(values: Sequence[np.ndarray], rank: int) -> np.ndarray:
     return stacked
 
 
-def _main(*arguments: Any) -> Any:
+def _batching(*arguments: Any) -> Any:
     from relaxkit.passes.rewrite.batching import Batching
+    from relaxkit.passes.rewrite.kv_cache import Step
 
-    batching = Batching(*arguments)
+    return Batching(Step(*arguments, batched=True))
+
+
+def _main(*arguments: Any) -> Any:
+    batching = _batching(*arguments)
     return decoders.with_notes(batching.main(), list(batching.step.parts.values()))
 
 
 def _side(*arguments: Any) -> Any:
-    from relaxkit.passes.rewrite.batching import Batching
-
-    return Batching(*arguments).side()
+    return _batching(*arguments).side()
 
 
 def open_batch(decoder: Decoder, slots: int) -> Batch | None:

@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from relaxkit.passes.core.graph import Expr, Graph, Node
+from relaxkit.passes.core.graph import Expr, Graph, Node, reached
 from relaxkit.passes.core.rule import fusion_of
 from relaxkit.passes.lower.common.bit_fields import BitFields
 from relaxkit.passes.lower.site import Site
@@ -78,13 +78,11 @@ def bits_for_channels(channels: int) -> int:
 
 
 def _reaches_a_product(graph: Graph, layer: Node) -> bool:
-    waiting, seen = list(layer.users), set()
-    for node in waiting:
-        if node.op == "matmul" or fusion_of(graph, node) in ("linear", "gated", "attention", "conv"):
-            return True
-        waiting += [user for user in node.users if user not in seen]
-        seen.update(node.users)
-    return False
+    def is_product(node: Node) -> bool:
+        return node.op == "matmul" or fusion_of(graph, node) in ("linear", "gated", "attention", "conv")
+
+    # The search stops at products, so that it stays short in a deep model.
+    return any(map(is_product, reached(layer.users, lambda node: [] if is_product(node) else node.users)))
 
 
 def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
