@@ -139,11 +139,11 @@ def _stacked(values: Sequence[np.ndarray], rank: int) -> np.ndarray:
     return stacked
 
 
-def _batching(*arguments: Any) -> Any:
+def _batching(mod: Any, roles: Sequence[str], logits: int, presents: Sequence[int], narrow: bool) -> Any:
     from relaxkit.passes.rewrite.batching import Batching
     from relaxkit.passes.rewrite.kv_cache import Step
 
-    return Batching(Step(*arguments, batched=True))
+    return Batching(Step(mod, roles, logits, presents, narrow, batched=True))
 
 
 def _main(*arguments: Any) -> Any:
