@@ -1,4 +1,6 @@
 import os
+import random
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,18 @@ settings.register_profile(
     "relaxkit", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("relaxkit")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Of a test marked `sample(n)`, n cases stay quick, and the others become slow."""
+    sweeps = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sample")) and not item.get_closest_marker("slow"):
+            sweeps[item.function, mark.args[0]].append(item)
+    for (_, count), cases in sweeps.items():
+        for item in random.Random(0).sample(cases, len(cases))[count:]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

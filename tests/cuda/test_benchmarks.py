@@ -11,6 +11,7 @@ from relaxkit.tir_kernels.cuda.threads import T, launch
 from relaxkit.tir_kernels.script import as_module
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize(
     "arch", [*(pytest.param(a, marks=pytest.mark.slow) for a in ARCHITECTURES[:-1]), ARCHITECTURES[-1]]
 )

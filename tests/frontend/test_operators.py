@@ -42,6 +42,7 @@ CONSTANTS = {
 }
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("node", ON_IMAGES)
 def test_images_of_any_size(node):
     check(model(f"{IMAGE} {{ y = {node} }}", 19, **CONSTANTS), *IMAGES)

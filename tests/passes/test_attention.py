@@ -170,6 +170,7 @@ def attention_in_numpy(q, k, v, bias=0, scale=None, causal_mask=None, window_siz
     return (weights / weights.sum(-1, keepdims=True) @ v).transpose(0, 2, 1, 3)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("groups", "biased", "options", "dtype"),
     [

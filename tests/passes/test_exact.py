@@ -137,8 +137,8 @@ def check_programs(batch, dtype, run=lambda mod: build(mod).run, behind_a_produc
 
 @pytest.mark.parametrize(
     "dtype",
-    ["float32", "int8", "int32", "uint64"]
-    + [pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("float64", "int64", "uint32")],
+    ["float32", "int8", "uint64"]
+    + [pytest.param(dtype, marks=pytest.mark.slow) for dtype in ("float64", "int32", "int64", "uint32")],
 )
 @settings(max_examples=6)
 @given(data=st.data())

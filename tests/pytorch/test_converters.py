@@ -121,7 +121,7 @@ def test_every_converter_takes_every_argument_of_its_operator():
             inspect.signature(convert).bind_partial(*positional, **named)
 
 
-@pytest.mark.parametrize("part", [0, 1, *(pytest.param(part, marks=pytest.mark.slow) for part in (2, 3))])
+@pytest.mark.parametrize("part", [0, *(pytest.param(part, marks=pytest.mark.slow) for part in (1, 2, 3))])
 def test_operator_samples(part):
     outcomes = {
         case: operators.outcome(case, 3) for case in random.Random(0).sample(operators.cases(), 80)[part::4]

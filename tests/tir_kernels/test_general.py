@@ -85,6 +85,7 @@ HEADS = {
 }
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("length", [3, 80])
 def test_a_chain_of_activations_compiles(head, length):
