@@ -71,6 +71,18 @@ _MODULES = {
 }
 # Names that left a module which is still there, or that changed.
 _NAMES: dict[str, Callable[[], Any]] = {
+    **{
+        f"frontend.builder.{name}": functools.partial(lambda n: getattr(_module("frontend.values"), n), name)
+        for name in (
+            "FOLD_LIMIT",
+            "NATIVE",
+            "WIDENED",
+            "WIDENED_WEIGHTS",
+            "constant",
+            "known",
+            "storage_type",
+        )
+    },
     "frontend.converters.microsoft_attention.group_query_attention": lambda: (
         _module("frontend.converters.microsoft_caches").group_query_attention
     ),

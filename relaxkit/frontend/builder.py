@@ -1,9 +1,7 @@
-"""Values, and the builder that converters emit Relax into."""
+"""The builder that converters emit Relax into."""
 
 import contextlib
-import contextvars
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,114 +12,14 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx, topi
 
+from relaxkit import _moved
 from relaxkit.base import tvm_private
 from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported, expect
+from relaxkit.frontend.errors import BROADCAST_HINT, Invalid, NotConstant, Unsupported
 from relaxkit.frontend.symbols import Condition, Dim, Symbols
-from relaxkit.frontend.tensors import MAX_RANK, NATIVE, WIDENED
+from relaxkit.frontend.values import BUILDER, Value, check_size, scalar, shape_expr
 from relaxkit.passes.control_flow.closures import symbolic_variables
-
-# Tensors of up to this many elements are folded at import; larger ones are left to the pipeline.
-FOLD_LIMIT = 4096
-
-# Weights may have these types too.
-WIDENED_WEIGHTS = {
-    **{f"int{bits}": "int8" for bits in (2, 4)},
-    **{f"uint{bits}": "uint8" for bits in (2, 4)},
-    **{f"float8_{kind}": "float32" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")},
-    "float4_e2m1fn": "float32",
-}
-
-
-def storage_type(declared: str) -> str:
-    if declared not in NATIVE and declared not in WIDENED:
-        raise Unsupported(f"the type {declared} is not supported")
-    return WIDENED.get(declared, declared)
-
-
-@dataclass(eq=False)
-class Value:
-    """A tensor of the ONNX graph.
-
-    `array` holds its contents where they are known at import. It has dtype object if some elements are
-    symbolic, as in the result of Shape. `declared` is its ONNX type, where that is narrower than `dtype`.
-    `sources` names the model inputs whose values it depends on.
-    """
-
-    shape: tuple[Dim, ...]
-    dtype: str
-    array: np.ndarray | None = None
-    stored: relax.Expr | None = None
-    declared: str | None = None
-    sources: frozenset[str] = frozenset()
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
-    def onnx_dtype(self) -> str:
-        return self.declared or self.dtype
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.startswith("float")
-
-    @property
-    def is_constant(self) -> bool:
-        return self.array is not None and self.array.dtype != object
-
-    @property
-    def small(self) -> np.ndarray | None:
-        """The contents, if they are known and few enough to fold."""
-        return self.array if self.array is not None and self.array.size <= FOLD_LIMIT else None
-
-    @property
-    def expr(self) -> relax.Expr:
-        return current().materialize(self)
-
-    def constant(self, what: str) -> np.ndarray:
-        """The contents, which a converter cannot do without."""
-        if self.array is None or not self.is_constant:
-            raise NotConstant(what, self.sources)
-        return self.array
-
-    def axis(self, axis: int, extra: int = 0) -> int:
-        """An axis counted from the front, of a tensor with `extra` more dimensions than this one."""
-        rank = self.rank + extra
-        expect(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
-        return axis % rank
-
-
-def constant(data: Any, dtype: str | None = None) -> Value:
-    array = np.asarray(data, dtype)
-    name = array.dtype.name
-    wide = WIDENED_WEIGHTS.get(name) or storage_type(name)
-    if name in WIDENED_WEIGHTS or array.size <= FOLD_LIMIT:
-        array = array.astype(wide, copy=False)
-    return Value(array.shape, wide, array, declared=name if name != wide else None)
-
-
-def known(items: Any, dtype: str) -> Value:
-    """A value from an array or list whose elements may be symbolic."""
-    symbols = current().symbols
-    if isinstance(items, np.ndarray) and items.dtype != object:
-        return constant(items, dtype)
-    flat = [symbols.simplify(item) for item in (items.flat if isinstance(items, np.ndarray) else items)]
-    shape = items.shape if isinstance(items, np.ndarray) else (len(flat),)
-    if not any(map(sym.is_symbolic, flat)):
-        return constant(np.array(flat, None if flat else dtype).astype(dtype).reshape(shape))
-    array = np.fromiter(flat, object, len(flat)).reshape(shape)
-    return Value(shape, dtype, array, sources=symbols.sources_of(flat))
-
-
-def scalar(item: Any, dtype: str = "int64") -> Value:
-    return known(np.fromiter([item], object, 1).reshape(()), dtype)
-
-
-def shape_expr(dims: Sequence[Dim]) -> relax.ShapeExpr:
-    return relax.ShapeExpr([sym.prim(dim) for dim in dims])
 
 
 class Restart(Exception):
@@ -159,11 +57,8 @@ class Scope:
         return relax.SeqExpr([relax.BindingBlock(self.bindings)], result)
 
 
-_current: contextvars.ContextVar["Builder"] = contextvars.ContextVar("builder")
-
-
 def current() -> "Builder":
-    return _current.get()
+    return BUILDER.get()
 
 
 class Builder:
@@ -187,7 +82,7 @@ class Builder:
 
     @contextlib.contextmanager
     def scope(self, params: Sequence[relax.Var] = ()) -> Iterator[Scope]:
-        token = _current.set(self)
+        token = BUILDER.set(self)
         dimensions = {var for param in params for var in symbolic_variables(param.ty)}
         self._scopes.append(scope := Scope(dimensions=dimensions))
         self.blocks.begin_scope(list(params) or None)
@@ -202,7 +97,7 @@ class Builder:
             scope.bindings = tvm_private.end_block(self.blocks) + scope.with_checks_together(body)
             self.blocks.end_scope()
             self._scopes.pop()
-            _current.reset(token)
+            BUILDER.reset(token)
 
     @contextlib.contextmanager
     def counting(self, counter: Dim) -> Iterator[None]:
@@ -404,13 +299,6 @@ class Builder:
         return self.bind(self.blocks.add_func(function, name)(*(value.expr for value in inputs)))
 
 
-def check_size(shape: Sequence[Dim]) -> None:
-    sizes = [dim for dim in shape if not sym.is_symbolic(dim)]
-    expect(min(sizes, default=0) >= 0, f"a tensor cannot have the shape {sizes}")
-    if len(shape) > MAX_RANK or math.prod(filter(None, sizes)) > sym.MAX_SIZE:
-        raise Unsupported(f"a tensor of shape {sym.show(shape)} is too large")
-
-
 def _listed(items: Sequence[Any]) -> te.Tensor:
     def element(index: Any) -> Any:
         result = items[-1]
@@ -419,3 +307,6 @@ def _listed(items: Sequence[Any]) -> te.Tensor:
         return result
 
     return te.compute((len(items),), element, name="from_shape")
+
+
+__getattr__ = functools.partial(_moved.attribute, __name__)

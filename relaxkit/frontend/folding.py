@@ -8,8 +8,9 @@ import numpy as np
 from tvm import tirx
 
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import FOLD_LIMIT, Value, constant, current, known
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import expect
+from relaxkit.frontend.values import FOLD_LIMIT, Value, constant, known
 
 # Integer expressions are always int64, whichever of these they stand for.
 _SYMBOLIC_TYPES = ("bool", "int32", "int64", "float32", "float64")

@@ -13,18 +13,12 @@ from tvm import relax
 from relaxkit.base import weights
 from relaxkit.base.signature import RANDOM_STATE
 from relaxkit.frontend import graphs, node_types, tensors, validate
-from relaxkit.frontend.builder import (
-    FOLD_LIMIT,
-    WIDENED_WEIGHTS,
-    Builder,
-    Restart,
-    Value,
-    constant,
-)
+from relaxkit.frontend.builder import Builder, Restart
 from relaxkit.frontend.converters import CONVERTERS, Subgraph
 from relaxkit.frontend.errors import NodeError, NotConstant, Unsupported, expect
 from relaxkit.frontend.model import OnnxModel
 from relaxkit.frontend.signature import Signature
+from relaxkit.frontend.values import FOLD_LIMIT, WIDENED_WEIGHTS, Value, constant
 
 # Most models reveal how their dimensions are related in the first few nodes, where starting again is cheap.
 # After this many restarts, one attempt runs to the end and gathers the rest.

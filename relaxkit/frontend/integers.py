@@ -6,9 +6,10 @@ from tvm import relax, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current, known
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, known
 from relaxkit.tir_kernels.dims import find_all
 
 # Integers are saturated here, so that adding a dimension to one cannot overflow.

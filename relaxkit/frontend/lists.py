@@ -13,10 +13,11 @@ from tvm.tirx.script import builder as T
 from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, known
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import NotConstant, Unsupported, expect
 from relaxkit.frontend.loops import restored
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, known
 
 Sizes = list[Dim | None]
 

@@ -14,9 +14,10 @@ from tvm.tirx.script import builder as T
 from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, shape_expr
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, shape_expr
 from relaxkit.passes.control_flow.closures import Captures
 
 

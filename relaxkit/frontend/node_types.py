@@ -11,9 +11,11 @@ from tvm import relax
 
 from relaxkit.frontend import lists, ops, tensors
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import WIDENED, Value, current, storage_type
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.model import TensorInfo
+from relaxkit.frontend.tensors import WIDENED
+from relaxkit.frontend.values import Value, storage_type
 
 
 class _Formal(NamedTuple):

@@ -15,20 +15,20 @@ from tvm import relax, te, tirx
 
 from relaxkit.base.op_patterns import OPAQUE
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import (
+from relaxkit.frontend.builder import current
+from relaxkit.frontend.errors import expect
+from relaxkit.frontend.folding import fold, fold_cast
+from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import (
     FOLD_LIMIT,
     Value,
     check_size,
     constant,
-    current,
     known,
     scalar,
     shape_expr,
     storage_type,
 )
-from relaxkit.frontend.errors import expect
-from relaxkit.frontend.folding import fold, fold_cast
-from relaxkit.frontend.symbols import Dim
 
 Operand = Value | int | float
 

@@ -11,10 +11,11 @@ from tvm import relax
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, check_size, constant, current, shape_expr, storage_type
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.errors import NeedsSpecializing, NotConstant, Unsupported
 from relaxkit.frontend.model import OnnxModel, TensorInfo
 from relaxkit.frontend.validate import validate
+from relaxkit.frontend.values import Value, check_size, constant, shape_expr, storage_type
 
 # Larger inputs are data: a model compiled for their values would be compiled for every call.
 _MOST_TO_SPECIALIZE = 64

@@ -15,8 +15,8 @@ from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.sources.onnx_file import NAMED, Skimmed
 from relaxkit.compiler.sources.origins import Source, file_digest
-from relaxkit.frontend.builder import FOLD_LIMIT
 from relaxkit.frontend.tensors import dtype_name, external_file, to_array
+from relaxkit.frontend.values import FOLD_LIMIT
 from relaxkit.storage.recipes import WEIGHT_BYTES, digest
 
 _LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")

@@ -4,13 +4,14 @@ import numpy as np
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.indexing import gather
 from relaxkit.frontend.converters.reductions import reduce, softmax
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.converters.shapes import padded
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant
 
 
 def split_heads(x: Value, heads: int) -> Value:

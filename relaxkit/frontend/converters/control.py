@@ -7,12 +7,13 @@ from tvm import relax
 
 from relaxkit.frontend import lists, ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import Subgraph, converter
 from relaxkit.frontend.errors import Invalid, NotConstant, Unsupported, expect
 from relaxkit.frontend.integers import integer, sizes
 from relaxkit.frontend.loops import Step, loop, only_tensors, restored
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, scalar
 
 Ints = list[int] | None
 

@@ -6,12 +6,13 @@ from typing import Any
 from tvm import relax
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.converters.shapes import padded
 from relaxkit.frontend.converters.windows import make_window
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.integers import constant_integers, sizes
+from relaxkit.frontend.values import Value, constant
 
 Ints = list[int] | None
 

@@ -10,10 +10,11 @@ import onnx
 from tvm import relax, tirx
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import WIDENED, Value, constant, current, storage_type
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import expect
-from relaxkit.frontend.tensors import dtype_name
+from relaxkit.frontend.tensors import WIDENED, dtype_name
+from relaxkit.frontend.values import Value, constant, storage_type
 from relaxkit.tir_kernels import c_math
 
 _BINARY = {

@@ -4,11 +4,12 @@ from tvm import relax, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current, known
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.integers import integer, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, known
 
 _REDUCTIONS = {"none": "update", "add": "add", "mul": "mul", "min": "min", "max": "max"}
 

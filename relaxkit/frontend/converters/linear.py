@@ -5,10 +5,11 @@ from collections import Counter
 from typing import Any
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import MICROSOFT, converter
 from relaxkit.frontend.errors import expect
+from relaxkit.frontend.values import Value
 
 # A tensor with a letter for each axis.
 Term = tuple[Value, list[str]]

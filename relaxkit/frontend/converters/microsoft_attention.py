@@ -6,7 +6,7 @@ from typing import Any
 from relaxkit import _moved
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters import attention as core
 from relaxkit.frontend.converters.indexing import gather
 from relaxkit.frontend.converters.microsoft_quantized import matmul_integer_to_float
@@ -16,6 +16,7 @@ from relaxkit.frontend.converters.reductions import reduce, softmax
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, scalar
 
 
 @converter("RotaryEmbedding", domain=MICROSOFT)

@@ -6,11 +6,11 @@ import numpy as np
 from tvm import te
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant
 from relaxkit.frontend.converters.indexing import gather
 from relaxkit.frontend.converters.quantization import dequantize
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.values import Value, constant
 
 # What the sixteen codes of bitsandbytes' two types stand for: FP4, and the NormalFloat of the QLoRA paper.
 _FP4 = np.array([0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4])

@@ -6,7 +6,7 @@ from tvm import te, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters import attention as core
 from relaxkit.frontend.converters.indexing import gather
 from relaxkit.frontend.converters.reductions import softmax
@@ -14,6 +14,7 @@ from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import BROADCAST_HINT, Unsupported
 from relaxkit.frontend.integers import integer, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, scalar
 
 _PARTLY_FILLED = "a cache is partly filled"
 _GPU_OPTIONS = {

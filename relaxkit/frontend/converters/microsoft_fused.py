@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value
 from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.linear import gemm
 from relaxkit.frontend.converters.named_activations import PARAMETERS, activated
 from relaxkit.frontend.converters.registry import MICROSOFT, converter
+from relaxkit.frontend.values import Value
 
 
 @converter("FusedConv", domain=MICROSOFT, like=conv)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant
 from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.named_activations import activated
 from relaxkit.frontend.converters.pooling import average_pool, max_pool
@@ -20,6 +19,7 @@ from relaxkit.frontend.converters.quantization import (
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, converter
 from relaxkit.frontend.errors import expect
+from relaxkit.frontend.values import Value, constant
 
 Zero = Value | None
 

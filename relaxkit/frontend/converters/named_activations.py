@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value
 from relaxkit.frontend.converters.registry import CONVERTERS, choice
+from relaxkit.frontend.values import Value
 
 # Each with its parameters, in the order in which they are listed.
 PARAMETERS = {

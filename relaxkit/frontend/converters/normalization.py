@@ -3,11 +3,11 @@
 from tvm import relax
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.tensors import dtype_name
+from relaxkit.frontend.values import Value
 
 
 def _moments(x: Value, axes: list[int]) -> tuple[Value, Value, Value]:

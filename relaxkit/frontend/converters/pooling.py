@@ -9,7 +9,7 @@ from tvm import relax, te, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.indexing import scatter_elements
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import converter
@@ -17,6 +17,7 @@ from relaxkit.frontend.converters.windows import Window, make_window
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integers, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value
 from relaxkit.tir_kernels import ordering
 
 Ints = list[int] | None

@@ -13,13 +13,14 @@ from tvm.tirx.script import builder as T
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.elementwise import from_scalars
 from relaxkit.frontend.converters.reductions import softmax
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.graphs import PRIVATE
 from relaxkit.frontend.integers import integer, integers
+from relaxkit.frontend.values import Value, scalar
 from relaxkit.tir_kernels import c_math
 
 _C_FUNCTIONS = """acos acosh asin asinh atan atan2 atanh copysign cosh erfc exp2 hypot lgamma log10 log2

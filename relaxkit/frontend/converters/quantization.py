@@ -9,11 +9,12 @@ from tvm import relax
 
 from relaxkit import _moved
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import FOLD_LIMIT, Value, constant, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.tensors import dtype_name
+from relaxkit.frontend.values import FOLD_LIMIT, Value, constant
 
 _RANGES = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (2, 4, 8, 16)},

@@ -12,12 +12,13 @@ from tvm import te, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, scalar, storage_type
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.reductions import reduce, softmax
 from relaxkit.frontend.converters.registry import CONVERTERS, choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.symbols import Dim
 from relaxkit.frontend.tensors import dtype_name
+from relaxkit.frontend.values import Value, constant, scalar, storage_type
 
 # Of SplitMix64 (Steele, Lea and Flood, 2014).
 _INCREMENT, _MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))

@@ -9,13 +9,14 @@ import numpy as np
 from tvm import relax
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.microsoft_quantized import dynamic_quantize_matmul
 from relaxkit.frontend.converters.named_activations import PARAMETERS, activated
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.loops import Step, loop
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value
 from relaxkit.passes.rewrite.recurrence import RECURRENCE
 
 Activation = Callable[..., Value]

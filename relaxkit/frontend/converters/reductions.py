@@ -8,12 +8,13 @@ import numpy as np
 from tvm import relax
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, current, known
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.elementwise import log1p
 from relaxkit.frontend.converters.indexing import positions
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.shapes import flatten
 from relaxkit.frontend.integers import constant_integers
+from relaxkit.frontend.values import Value, known
 from relaxkit.tir_kernels import ordering
 
 _PAIRWISE = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}

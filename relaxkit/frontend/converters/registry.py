@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from relaxkit.frontend.builder import Value, constant
 from relaxkit.frontend.errors import Unsupported
+from relaxkit.frontend.values import Value, constant
 
 MICROSOFT = "com.microsoft"
 # A hint about reusing memory, in opset 1.

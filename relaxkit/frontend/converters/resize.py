@@ -7,13 +7,14 @@ from tvm import relax
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integer, integers
 from relaxkit.frontend.integers import sizes as as_sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant, scalar
 
 _MAPPINGS = """half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric
     tf_half_pixel_for_nn tf_crop_and_resize"""

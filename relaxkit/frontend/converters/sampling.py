@@ -7,13 +7,14 @@ from typing import Any
 from tvm import te, tirx
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.converters.resize import cubic_weights
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integer, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, constant
 
 # Positions are brought within this before they become integers; converting a NaN is undefined.
 _FAR = 2.0**30

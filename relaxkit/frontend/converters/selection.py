@@ -9,11 +9,12 @@ from tvm.tirx.script import builder as T
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integer, sizes
+from relaxkit.frontend.values import Value, constant
 from relaxkit.tir_kernels import ordering
 
 

@@ -6,13 +6,14 @@ from tvm import relax, tirx
 
 from relaxkit.frontend import lists, ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current, known, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.indexing import positions, scatter_elements
 from relaxkit.frontend.converters.registry import CONVERTERS, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integer, integers, sizes
 from relaxkit.frontend.lists import Ragged
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value, known, scalar
 
 Tensors = tuple[Value, ...]
 _LONGEST = 10_000

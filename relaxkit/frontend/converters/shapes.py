@@ -7,12 +7,13 @@ from tvm import relax, tirx
 
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, constant, current, known, scalar
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.integers import constant_integers, integer, integers, sizes
 from relaxkit.frontend.symbols import Dim
 from relaxkit.frontend.tensors import dtype_name
+from relaxkit.frontend.values import Value, constant, known, scalar
 
 
 @converter("Constant")

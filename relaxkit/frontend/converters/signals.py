@@ -5,11 +5,12 @@ import math
 from tvm import relax
 
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import constant_integers, integer, sizes
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value
 
 # The matrix grows with the square of the length.
 _LONGEST = 8192

@@ -5,8 +5,9 @@ from typing import Any
 
 from relaxkit.base import tvm_private
 from relaxkit.frontend import ops
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, Converter
+from relaxkit.frontend.values import Value
 
 _WITHOUT_ATTRIBUTES = """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cos Erf Exp
     GlobalAveragePool GlobalMaxPool IsNaN Relu Round Sigmoid Sin Softsign Tan Tanh"""

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from relaxkit.frontend import symbols as sym
-from relaxkit.frontend.builder import Value, current
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.symbols import Dim
+from relaxkit.frontend.values import Value
 
 # TVM keeps these attributes in 32 bits.
 _LARGEST = 2**30
