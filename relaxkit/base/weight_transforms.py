@@ -175,9 +175,10 @@ def signed_blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, symmetric: bool
 ) -> np.ndarray:
     """As `nibble_blocks`, for any `bits` and with signed values. `symmetric` ones get no offsets."""
-    middle = 1 << bits - 1
-    header = np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=-1)
-    parts = header.astype(np.float32), np.ascontiguousarray(packed ^ _top_bits(bits))
+    parts = (
+        _scales_and_offsets(scales, zeros, bits, symmetric),
+        np.ascontiguousarray(packed ^ _top_bits(bits)),
+    )
     rows = np.concatenate([part.view(np.int32) for part in parts], axis=-1).reshape(len(packed), -1)
     return strided(rows, [rows.shape[1], len(rows)], [1, rows.shape[1]], 0)
 
@@ -193,14 +194,18 @@ def signed_row_blocks(
     width: int,
 ) -> np.ndarray:
     """As `signed_blocks`, for scales (N / `across`, blocks, block). A panel has them for each `run`."""
-    middle, blocks = 1 << bits - 1, packed.shape[1]
+    terms, blocks = _scales_and_offsets(scales, zeros, bits, symmetric), packed.shape[1]
     values = np.pad(packed ^ _top_bits(bits), [(0, -len(packed) % width), (0, 0), (0, 0)]).view(np.int32)
-    terms = np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=2)
-    runs = terms.astype(np.float32).take(np.arange(0, len(values), run) // across, axis=0, mode="clip")
+    runs = terms.take(np.arange(0, len(values), run) // across, axis=0, mode="clip")
     panels = runs.reshape(-1, width // run, *runs.shape[1:]).swapaxes(1, 2)
     header = panels.reshape(len(panels), blocks, -1, width).transpose(1, 2, 0, 3).view(np.int32)
     rows = header.reshape(blocks, -1, len(values)), values.transpose(1, 2, 0)
     return np.concatenate(rows, axis=1).reshape(-1, len(values))
+
+
+def _scales_and_offsets(scales: np.ndarray, zeros: np.ndarray, bits: int, symmetric: bool) -> np.ndarray:
+    middle = 1 << bits - 1
+    return np.stack([scales] if symmetric else [scales, (middle - zeros) * scales], axis=2).astype(np.float32)
 
 
 def _top_bits(bits: int) -> np.uint8:

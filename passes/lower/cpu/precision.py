@@ -91,13 +91,15 @@ def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
 
 def integer_format(site: Site, scaled: Scaled) -> tuple[Format, list[Expr]]:
     """The format with the fewest bits for these weights, and the constants that it packs."""
-    machine, rounds = Machine.of(site.target), scaled.rounds or site.precision in INTEGER_PRECISIONS
-    kind = Rounded if rounds and Rounded(machine, scaled.block).is_native else ScaledIntegers
-    fields = BitFields.of(scaled)
+    machine, fields = Machine.of(site.target), BitFields.of(scaled)
     layout = machine, scaled.block, fields.bits, fields.symmetric
     if scaled.across:
         return RowScales(*layout, scaled.across), fields.parts
-    return ScaledFloats(*layout, scaled.floats) if scaled.floats else kind(*layout), fields.parts
+    if scaled.floats:
+        return ScaledFloats(*layout, scaled.floats), fields.parts
+    rounds = scaled.rounds or site.precision in INTEGER_PRECISIONS
+    kind = Rounded if rounds and Rounded(machine, scaled.block).is_native else ScaledIntegers
+    return kind(*layout), fields.parts
 
 
 def announced(math: Format) -> Format:
