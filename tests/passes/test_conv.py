@@ -43,7 +43,6 @@ def test_forms_with_symbolic_batch_and_image(kernel, inputs, outputs, window, at
     assert built.fused == ["fused_conv_relu"] and kernel in built.kernels
 
 
-@pytest.mark.sample(2)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("inputs", "outputs", "precision"), [(32, 80, "float32"), (256, 144, "bfloat16")])
 @pytest.mark.filterwarnings("ignore:this target has no")

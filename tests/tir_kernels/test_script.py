@@ -69,7 +69,6 @@ KERNELS = {
 }
 
 
-@pytest.mark.sample(6)
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_kernel_parses_back(name):
     kernel = KERNELS[name]()
