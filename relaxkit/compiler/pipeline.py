@@ -17,6 +17,7 @@ from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.finalize.isolate_unfusable import FuseGathers, FuseOps, IsolateUnfusable
 from relaxkit.passes.finalize.leftovers_only import OnLeftovers
 from relaxkit.passes.finalize.legalize import Legalize, WarnIfLegalized
+from relaxkit.passes.finalize.long_sums import StabilizeLongSums
 from relaxkit.passes.finalize.plan_memory import PlanMemory
 from relaxkit.passes.finalize.plan_workspace import PlanWorkspace
 from relaxkit.passes.finalize.schedule import DropUnusedKernels, KeepSubroutinesPrivate, Schedule
@@ -82,6 +83,7 @@ def _stages(
             relax.transform.FuseTIR(),
             DropUnusedKernels(),
             ShareLeftovers(),
+            StabilizeLongSums(),
         ],
         "schedule": [Schedule(target), StoreLets(target)],
         "finalize": [

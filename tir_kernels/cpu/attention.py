@@ -200,14 +200,14 @@ class QueryBlock:
                 # While all is -inf, subtract 0 instead: the weights are then 0 and not NaN.
                 shift[lane] = T.Select(top[lane] == _LOWEST, _ZERO, top[lane])
                 decay[lane] = exp_nonpositive(self.largest[first + lane] - shift[lane])
-                total[lane] = self.total[first + lane] * decay[lane]
+                total[lane] = 0.0
             for j in T.serial(count):
                 for lane in T.vectorized(lanes):
                     scores[j, first + lane] = exp_nonpositive(scores[j, first + lane] - shift[lane])
                     total[lane] += scores[j, first + lane]
             for lane in T.vectorized(lanes):
                 self.largest[first + lane] = top[lane]
-                self.total[first + lane] = total[lane]
+                self.total[first + lane] = self.total[first + lane] * decay[lane] + total[lane]
             if key > 0:
                 for row in T.serial(self.columns):
                     for lane in T.vectorized(lanes):

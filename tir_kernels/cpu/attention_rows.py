@@ -174,7 +174,7 @@ def _soften(
     for key in T.serial(whole, annotations=in_vectors(lanes, whole=True)):
         scores[head, key] = exp_nonpositive(scores[head, key] - shift)
     own[head, width] = largest
-    own[head, width + 1] = reduce_row(machine, scores, head, whole)
+    own[head, width + 1] = reduce_row(machine, scores, head, whole, is_short=True)
 
 
 @T.inline

@@ -27,6 +27,8 @@ _COLUMNS_ABREAST = 128
 _WORDS_PER_TASK = 32768
 # A product takes as long as streaming one element does for every this many multiplications.
 PRODUCTS_PER_ELEMENT = 16
+# The forms that sum all of K in one run stop here, before its error shows.
+LONGEST_RUN = 1 << 15
 _COMPUTED_ONCE = ("total", "run", "blocks", "block_stride")
 
 

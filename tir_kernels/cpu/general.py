@@ -163,7 +163,7 @@ def _lanes(block: s_tir.SBlock, axis: tirx.IterVar, machine: Machine) -> int:
     if (
         guarded
         or computed
-        or any(str(e.ty.dtype) != "float32" for e in (value, *loads) if _uses(e, axis.var))
+        or any(str(e.ty.dtype) not in ("float32", "float64") for e in (value, *loads) if _uses(e, axis.var))
     ):
         return 1
     extent = as_dim(axis.dom.extent)

@@ -126,11 +126,6 @@ def _multiply(at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr,
     for i in T.unroll(height):
         for j in T.unroll(vectors):
             sums[i, j] = splat(tirx.const(0, fmt.sum), fmt.lanes)
-    if accumulate != 0:
-        for i in T.unroll(height):
-            for j in T.unroll(vectors):
-                if i < rows:
-                    sums[i, j] = C[i, at.vector(j)]
     for s, k in T.grid(segments, depth):
         at.fetch_ahead(rows, s * depth + k)
         for i in T.unroll(height):
@@ -139,6 +134,11 @@ def _multiply(at: "_Places", C: Buffer, rows: Expr, segments: Expr, depth: Expr,
                     sums[i, j] = fmt.dot(
                         sums[i, j], at.left(i, s, k), fmt.decode(at.right(s * depth + k, j), 0)
                     )
+    if accumulate != 0:  # Afterwards, so that a long K is summed in blocks, and not in one running sum.
+        for i in T.unroll(height):
+            for j in T.unroll(vectors):
+                if i < rows:
+                    sums[i, j] += C[i, at.vector(j)]
     for i in T.unroll(height):
         for j in T.unroll(vectors):
             if i < rows:

@@ -16,6 +16,8 @@ from relaxkit.tir_kernels.vector_math import exp_nonpositive, let
 
 # Independent accumulators, to hide the latency of an addition.
 _CHAINS = 4
+# A running sum's error grows with its length, so a long row is summed in blocks, which add up in float64.
+_STEPS_PER_BLOCK = 64
 
 
 def reduce_row(
@@ -26,6 +28,7 @@ def reduce_row(
     combine: Callable[[Expr, Expr], Expr] = tirx.Add,
     initial: float = 0.0,
     term: Callable[[Expr], Expr] = lambda x: x,
+    is_short: bool = False,
 ) -> Expr:
     """Combine term(x) over the start of a matrix's row; `term` gets vectors as well as scalars."""
 
@@ -34,15 +37,27 @@ def reduce_row(
         partial = splat(T.float32(initial), lanes)
         for i in T.serial(count):
             partial = combine(partial, term(matrix[row, span(first + i * lanes, lanes)]))
-        total = combine(total, fold_lanes(partial, lanes, combine))
+        total = combine(total, fold_lanes(partial, lanes, combine).astype(dtype))
 
-    total, done = variable("total", initial), 0
-    for lanes in (_CHAINS * machine.lanes, machine.lanes, 1):
+    @T.inline
+    def take_blocks(total: Expr) -> None:
+        for index in T.serial(length // block):
+            take(total, index * block, _STEPS_PER_BLOCK, widths[0])
+
+    widths = _CHAINS * machine.lanes, machine.lanes, 1
+    block = _STEPS_PER_BLOCK * widths[0]
+    is_long = combine is tirx.Add and not is_short and not (is_static(length) and length <= 2 * block)
+    dtype = "float64" if is_long else "float32"
+    total, done = variable("total", tirx.const(initial, dtype)), 0
+    if is_long:
+        take_blocks(total)
+        done = length // block * block
+    for lanes in widths:
         count = (length - done) // lanes
         if not (is_static(count) and count == 0):
             take(total, done, count, lanes)
         done = length // lanes * lanes
-    return total
+    return total.astype("float32")
 
 
 def norm(

@@ -6,7 +6,7 @@ panels that lie far apart, and the next task goes on where each of them ends.
 
 import dataclasses
 
-from relaxkit.tir_kernels.cpu.blocking import Depth, Product
+from relaxkit.tir_kernels.cpu.blocking import LONGEST_RUN, Depth, Product
 from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, announce_weights, threaded
 from relaxkit.tir_kernels.cpu.micro import multiply_tile
 from relaxkit.tir_kernels.cpu.product import write_row
@@ -21,7 +21,11 @@ _FEWEST_WORDS = 1 << 16
 
 
 def suits_single_row(columns: Dim, depth: Depth) -> bool:
-    return is_static(columns, depth.total) and columns * depth.total >= _FEWEST_WORDS
+    return (
+        is_static(columns, depth.total)
+        and columns * depth.total >= _FEWEST_WORDS
+        and depth.total <= LONGEST_RUN
+    )
 
 
 @T.inline

@@ -1,11 +1,11 @@
 """The product of many rows with narrow weights: a task decodes its panel once, and multiplies in float32."""
 
-from relaxkit.tir_kernels.cpu.blocking import PRODUCTS_PER_ELEMENT, Product
+from relaxkit.tir_kernels.cpu.blocking import LONGEST_RUN, PRODUCTS_PER_ELEMENT, Product
 from relaxkit.tir_kernels.cpu.loops import coordinates, threaded
 from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
 from relaxkit.tir_kernels.cpu.product import write_row
 from relaxkit.tir_kernels.cpu.tail import Tail
-from relaxkit.tir_kernels.dims import ceil_div
+from relaxkit.tir_kernels.dims import ceil_div, least
 from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.parser import T
 from relaxkit.tir_kernels.script import ANY, Buffer, once, reshaped, scratch, span
@@ -40,16 +40,18 @@ def multiply_widened(
             for i in T.serial(height):
                 starts[i] = problem.starts.offset(0, first_row + i) + T.int64(0)
                 tail.prefetch(out, first_row + i, panel * problem.panel_columns, problem.panel_columns)
-            multiply_tile(
-                tile,
-                height,
-                words[0],
-                wide[0, 0],
-                sums[0, 0, 0],
-                depth,
-                starts=starts,
-                ahead=weights[panel + 1, 0, 0],
-                ahead_step=stored.right_words(depth) * tile.width * stored.tile(1).word_bytes // depth,
-            )
+            for block in T.serial(ceil_div(depth, LONGEST_RUN)):
+                multiply_tile(
+                    tile,
+                    height,
+                    words[block * LONGEST_RUN],
+                    wide[block * LONGEST_RUN, 0],
+                    sums[0, 0, 0],
+                    least(depth - block * LONGEST_RUN, LONGEST_RUN),
+                    starts=starts,
+                    accumulate=block,
+                    ahead=weights[panel + 1, 0, 0],
+                    ahead_step=stored.right_words(depth) * tile.width * stored.tile(1).word_bytes // depth,
+                )
             for i in T.serial(height):
                 write_row(problem, sums, 0, i, panel, tail, out, first_row + i, 0)

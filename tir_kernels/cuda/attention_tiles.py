@@ -141,16 +141,19 @@ class Tile:
             shift = shift_for(largest)
             decay = T.exp(self.largest[i] - shift)
             self.largest[i] = largest
-            self.total[i] *= decay
+            total = ZERO
             for j in T.unroll(self.keys_per_lane):
                 weight = T.exp(dots[i, j] - shift)
-                self.total[i] += weight
+                total += weight
                 self.memory[self._weight(i, self._key(j))] = weight.astype(self.dtype)
+            self.total[i] = self.total[i] * decay + total
             for j in T.unroll(self.share):
                 self.mixed[i, j] *= decay
 
     @T.inline
     def _mix(self) -> None:
+        """A tile is summed on its own first: one running sum over all the keys would drift."""
+        sums = filled((self.count, self.share))
         for step in T.serial(self.keys // QUAD):
             weights, v = T.alloc_local((self.count, QUAD)), T.alloc_local((QUAD,))
             for i in T.unroll(self.count):
@@ -162,4 +165,7 @@ class Tile:
                     ]
                     for i in T.unroll(self.count):
                         for j in T.unroll(QUAD):
-                            self.mixed[i, quad * QUAD + j] += weights[i, key] * v[j]
+                            sums[i, quad * QUAD + j] += weights[i, key] * v[j]
+        for i in T.unroll(self.count):
+            for j in T.unroll(self.share):
+                self.mixed[i, j] += sums[i, j]

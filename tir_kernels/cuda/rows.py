@@ -94,17 +94,20 @@ class _Row:
     def reduce(
         self, combine: Callable[[Expr, Expr], Expr], initial: Expr, term: Callable[[Expr], Expr]
     ) -> Expr:
-        partial = filled((1,), initial)
+        # A thread's share of a row that is not held may be long, and a float32 sum of it would drift.
+        dtype = "float64" if combine is T.Add and not self.team.held else "float32"
+        partial = filled((1,), initial.astype(dtype))
 
         @T.inline
         def visit(_: Expr, slot: Dim) -> None:
             for i in T.unroll(self.count):
-                partial[0] = combine(partial[0], term(self.values[slot, i]))
+                partial[0] = combine(partial[0], term(self.values[slot, i]).astype(dtype))
 
         self._each(visit)
+        own = partial[0].astype("float32")
         if self.team.threads == WARP:
-            return across_lanes(partial[0], combine)
-        return across_block(partial[0], combine, self.member, self.team.threads)
+            return across_lanes(own, combine)
+        return across_block(own, combine, self.member, self.team.threads)
 
     def write(self, writer: Writer, out: Buffer, result: Callable[[Expr], Expr]) -> None:
         """The writer's rows may be shorter than this one."""

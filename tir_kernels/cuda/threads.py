@@ -89,7 +89,7 @@ def first_that_suits(choices: Sequence[Choice], suits: Callable[[Choice], Any], 
 
 def filled(shape: Sequence[int], value: Expr = ZERO) -> Buffer:
     """Registers that all start with one value."""
-    buffer = T.alloc_local(shape)
+    buffer = T.alloc_local(shape, str(value.ty.dtype))
     with T.unroll(math.prod(shape)) as i:
         T.buffer_store(buffer, value, [i // shape[1], i % shape[1]] if len(shape) > 1 else [i])
     return buffer

@@ -125,7 +125,7 @@ def lower_pool(site: Site) -> Expr:
     site.require_dtype("float32")
     node = site.result
     window = read_window(node, node.shape)
-    require(window.kernel[1] <= WIDEST_WINDOW, "the general schedule serves a window this wide")
+    require(max(window.kernel) <= WIDEST_WINDOW, "the general schedule serves a window this large")
     kind = (
         "max"
         if node.op.startswith("max")
