@@ -7,7 +7,6 @@ from tvm import tirx
 
 from relaxkit.tir_kernels.cpu.blocking import Depth, Product, block_words
 from relaxkit.tir_kernels.cpu.loops import coordinates, in_vectors, kernel, threaded
-from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.product import multiply
 from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.dims import Dim, as_dim, ceil_div, product, same
@@ -21,15 +20,6 @@ from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 
 
-def merged_groups(machine: Machine, window: Window) -> int:
-    """Groups narrower than a vector are joined, with zero weights between them, until they fill one."""
-    groups = window.groups
-    divisors = (n for n in range(1, groups + 1) if groups % n == 0)
-    return groups // max(
-        (n for n in divisors if n * window.out_channels <= groups * machine.lanes), default=1
-    )
-
-
 def supports(math: Format, window: Window) -> bool:
     """Blocks need the taps of one row of the window to be neighbours."""
     return window.dilation[1] == 1 or not isinstance(math, Blockwise)
@@ -39,17 +29,15 @@ def supports(math: Format, window: Window) -> bool:
 class Plan:
     """The choices that follow from the numbers of channels, for a kernel that is not told those."""
 
-    groups: int
     tile: Tile
     # Whether a panel's whole depth stays in the cache.
     one_block: bool
 
     @staticmethod
     def fitting(math: Format, window: Window) -> "Plan":
-        groups = merged_groups(math.machine, window)
-        tile = math.tile(window.out_channels // groups)
-        total = product(window.kernel) * math.right_words(window.channels // groups)
-        return Plan(groups, tile, total <= block_words(tile))
+        tile = math.tile(window.out_channels // window.groups)
+        total = product(window.kernel) * math.right_words(window.channels // window.groups)
+        return Plan(tile, total <= block_words(tile))
 
 
 def conv(
@@ -60,7 +48,7 @@ def conv(
     For bytes, x's zero point follows the weights: it is what the image is padded with.
     """
     plan = plan or Plan.fitting(math, window)
-    groups, tile, tail = plan.groups, plan.tile, Tail(epilogue)
+    groups, tile, tail = window.groups, plan.tile, Tail(epilogue)
     inputs, outputs = window.channels // groups, window.out_channels // groups
     height, width = (
         size + a + b for size, a, b in zip(window.size, window.before, window.after, strict=True)

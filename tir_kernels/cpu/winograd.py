@@ -15,13 +15,14 @@ from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, coordinates, kernel, reac
 from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
 from relaxkit.tir_kernels.cpu.product import multiply
 from relaxkit.tir_kernels.cpu.tail import Tail
+from relaxkit.tir_kernels.cpu.winograd_guard import Patch
 from relaxkit.tir_kernels.dims import Dim, ceil_div, choose, is_static, least, product
 from relaxkit.tir_kernels.formats.bfloat16 import BFloat16
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import Epilogue
 from relaxkit.tir_kernels.parser import T, registers
-from relaxkit.tir_kernels.script import Buffer, Expr, once, reshaped, scratch, span, subroutine
+from relaxkit.tir_kernels.script import ANY, Buffer, Expr, once, reshaped, scratch, span, subroutine
 from relaxkit.tir_kernels.specs import Window
 from relaxkit.tir_kernels.view import View
 
@@ -79,7 +80,7 @@ def transforms(side: int, taps: int = 3) -> tuple[np.ndarray, np.ndarray, np.nda
 def winograd(
     math: Format, window: Window, side: int, epilogue: Epilogue, tile: Tile | None = None
 ) -> tvm.IRModule:
-    """main(x, packed weights, *operands, out). Symbolic channels need the weights' `tile`."""
+    """main(x, packed points, packed taps, *operands, out). Symbolic channels need the weights' `tile`."""
     layer = _Layer(tile or math.tile(window.out_channels), window, side, Tail(epilogue))
     panels = layer.panels, layer.words, layer.tile.width
 
@@ -87,13 +88,14 @@ def winograd(
     def main(
         x: T.Buffer(window.in_shape),
         weights: T.Buffer((layer.points, *panels), math.word),
+        taps: T.Buffer(layer.patch.taps_shape(window.channels, window.out_channels)),
         result: T.Buffer(window.out_shape),
     ) -> None:
         out = reshaped(result, (product([window.batch, *window.out_size]), window.out_channels))
         if unseen(reaches(layer.patches, _FEWEST_BANDS * layer.band_patches)):
-            layer.by_bands(x, weights, out)
+            layer.by_bands(x, weights, taps, out)
         else:
-            layer.by_stages(x, reshaped(weights, (layer.points * layer.panels, *panels[1:])), out)
+            layer.by_stages(x, reshaped(weights, (layer.points * layer.panels, *panels[1:])), taps, out)
 
     return kernel(main, layer.tail)
 
@@ -102,6 +104,7 @@ class _Layer:
     def __init__(self, tile: Tile, window: Window, side: int, tail: Tail) -> None:
         self.format, self.tile, self.window, self.side, self.tail = tile.format, tile, window, side, tail
         self.points, self.words = (side + 2) ** 2, tile.format.left_words(window.channels)
+        self.patch = Patch((side, side), window.kernel, (side + 2, side + 2), tile.format.lanes)
         self.panels = ceil_div(window.out_channels, tile.width)
         self.grid = [window.batch, *(ceil_div(size, side) for size in window.out_size)]
         self.patches = product(self.grid)
@@ -110,7 +113,7 @@ class _Layer:
         self.band_patches = tile.rows * choose(cached, 1, self.format.lanes // 4)
 
     @T.inline
-    def by_stages(self, x: Buffer, weights: Buffer, out: Buffer) -> None:
+    def by_stages(self, x: Buffer, weights: Buffer, taps: Buffer, out: Buffer) -> None:
         """Transform the whole image, then multiply, then transform back: the weights are read once."""
         points, words, patches = T.meta_var((self.points, self.words, self.patches))
         inputs, outputs = T.meta_var((self.window.channels, self.window.out_channels))
@@ -126,10 +129,11 @@ class _Layer:
             Product(self.tile, starts, outputs, depth, side_by_side=True), spread, weights, Tail(), products
         )
         for patch in T.parallel(patches, annotations=threaded(patches * points * outputs)):
-            self._transform_back(patch, reshaped(products, (points, outputs), patch * points * outputs), out)
+            own = reshaped(products, (points, outputs), patch * points * outputs, (outputs, 1))
+            self._transform_back(patch, own, x, taps, out)
 
     @T.inline
-    def by_bands(self, x: Buffer, weights: Buffer, out: Buffer) -> None:
+    def by_bands(self, x: Buffer, weights: Buffer, taps: Buffer, out: Buffer) -> None:
         """Take a few patches through all three stages: what lies between them never leaves the cache."""
         fmt, tile, points, words = T.meta_var((self.format, self.tile, self.points, self.words))
         inputs, columns, rows = T.meta_var(
@@ -158,9 +162,8 @@ class _Layer:
                     c_step=columns,
                 )
             for i in T.serial(count):
-                self._transform_back(
-                    first + i, reshaped(products, (points, columns), i * columns, (sum_step, 1)), out
-                )
+                own = reshaped(products, (points, columns), i * columns, (sum_step, 1))
+                self._transform_back(first + i, own, x, taps, out)
 
     def _transform_patch(self, patch: Dim, image: Buffer, first_point: Expr, step: Dim) -> Expr:
         """The call that writes a patch's points, `step` elements apart."""
@@ -171,13 +174,30 @@ class _Layer:
         return _patch_transform(self.format, self.side)(image.data, T.address_of(first_point), *sizes)
 
     @T.inline
-    def _transform_back(self, patch: Dim, products: Buffer, out: Buffer) -> None:
+    def _transform_back(
+        self, patch: Dim, products: Buffer, images: Buffer, taps: Buffer, out: Buffer
+    ) -> None:
         """`products` is (points, channels)."""
         side, size, lanes, matrix = T.meta_var(
             (self.side, self.side + 2, self.format.lanes, transforms(self.side)[2])
         )
         height, width = T.meta_var(self.window.out_size)
         n, y, x = once(coordinates(patch, self.grid))
+        redone = T.meta_var(
+            self.patch.redo_if_uneven(
+                reshaped(images, (ANY,))[n * product([*self.window.size, self.window.channels])],
+                taps,
+                products[0, 0],
+                top=y * side - self.window.before[0],
+                left=x * side - self.window.before[1],
+                height=self.window.size[0],
+                width=self.window.size[1],
+                pixel_step=self.window.channels,
+                result_step=products.ty.strides[0],
+                inputs=self.window.channels,
+                outputs=self.window.out_channels,
+            )
+        )
         half, line = scratch((side, size, lanes)), scratch((side, lanes))
         for vector in T.serial(self.window.out_channels // lanes):
             channels, whole = T.meta_var((span(vector * lanes, lanes), span(0, lanes)))
@@ -189,6 +209,9 @@ class _Layer:
                 results = times(matrix, [half[row, column, whole] for column in range(size)])
                 for column in T.unroll(side):
                     line[column, whole] = results[column]
+                if redone:
+                    for column in T.serial(side):
+                        line[column, whole] = products[row * side + column, channels]
                 for column in T.serial(least(side, width - x * side)):
                     pixel = T.meta_var((n * height + y * side + row) * width + x * side + column)
                     for j in T.vectorized(lanes):

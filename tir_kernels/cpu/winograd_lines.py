@@ -12,6 +12,7 @@ from relaxkit.tir_kernels.cpu.loops import CACHE_LINE, coordinates, kernel, spla
 from relaxkit.tir_kernels.cpu.micro import RowSplit, multiply_tile
 from relaxkit.tir_kernels.cpu.tail import Tail
 from relaxkit.tir_kernels.cpu.winograd import TRANSFORM_COST, times, transforms
+from relaxkit.tir_kernels.cpu.winograd_guard import Patch
 from relaxkit.tir_kernels.dims import ceil_div, is_static, least, most, same
 from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import Epilogue
@@ -54,7 +55,7 @@ class Lines:
 
 
 def winograd_lines(tile: Tile, window: Window, cut: Lines, epilogue: Epilogue) -> tvm.IRModule:
-    """main(x, packed weights, *operands, out)."""
+    """main(x, packed points, packed taps, *operands, out)."""
     inputs, outputs, lanes, tail = window.channels, window.out_channels, tile.format.lanes, Tail(epilogue)
     lines, length = window.batch * window.size[1 - cut.axis], window.size[cut.axis]
     out_length, dilation, before = (
@@ -62,6 +63,7 @@ def winograd_lines(tile: Tile, window: Window, cut: Lines, epilogue: Epilogue) -
     )
     panels, patches = ceil_div(outputs, tile.width), ceil_div(out_length, SIDE * dilation)
     spread_matrix, _, gather_matrix = transforms(SIDE, cut.taps)
+    patch = Patch((1, SIDE), (1, window.kernel[cut.axis]), (1, SIDE + cut.pieces * cut.taps - 1), lanes)
     tallest, vector_type = _MOST_TILES * tile.rows, f"float32x{lanes}"
     # A spare cache line after each point, or a patch's points would all compete for a few cache sets.
     left_step = (tallest + cut.pieces - 1) * inputs + CACHE_LINE // 4
@@ -71,6 +73,7 @@ def winograd_lines(tile: Tile, window: Window, cut: Lines, epilogue: Epilogue) -
     def main(
         source: T.Buffer(window.in_shape),
         weights: T.Buffer((cut.points, panels, cut.pieces * inputs, tile.width)),
+        taps: T.Buffer(patch.taps_shape(inputs, outputs)),
         result: T.Buffer(window.out_shape),
     ) -> None:
         x, out = reshaped(source, (lines, length, inputs)), reshaped(result, (lines * out_length, outputs))
@@ -107,16 +110,37 @@ def winograd_lines(tile: Tile, window: Window, cut: Lines, epilogue: Epilogue) -
                     row_step=inputs,
                     c_step=panels * tile.width,
                 )
-            for i, vector in T.grid(count, outputs // lanes):
-                channels = T.meta_var(span(i * panels * tile.width + vector * lanes, lanes))
-                sums = times(gather_matrix, [products[t, channels] for t in range(cut.points)])
-                for t in T.unroll(SIDE):
-                    results[t, span(0, lanes)] = sums[t]
-                for t in T.serial(SIDE):
-                    at = T.meta_var(((first + i) * SIDE + t) * dilation + phase)
-                    if at < out_length:
-                        pixel = T.meta_var(line * out_length + at)
-                        for j in T.vectorized(lanes):
-                            out[pixel, vector * lanes + j] = tail([results[t, j]], pixel, vector * lanes + j)
+            # The pixels of this phase, as a line of their own.
+            shift, start = once([(phase - before) // dilation, (phase - before) % dilation])
+            for i in T.serial(count):
+                redone = T.meta_var(
+                    patch.redo_if_uneven(
+                        x[line, start, 0],
+                        taps,
+                        products[0, i * panels * tile.width],
+                        top=0,
+                        left=(first + i) * SIDE + shift,
+                        height=1,
+                        width=ceil_div(length - start, dilation),
+                        pixel_step=dilation * inputs,
+                        result_step=sum_step,
+                        inputs=inputs,
+                        outputs=outputs,
+                    )
+                )
+                for vector in T.serial(outputs // lanes):
+                    channels = T.meta_var(span(i * panels * tile.width + vector * lanes, lanes))
+                    sums = times(gather_matrix, [products[t, channels] for t in range(cut.points)])
+                    for t in T.unroll(SIDE):
+                        results[t, span(0, lanes)] = sums[t]
+                    if redone:
+                        for t in T.serial(SIDE):
+                            results[t, span(0, lanes)] = products[t, channels]
+                    for t in T.serial(SIDE):
+                        at = T.meta_var(((first + i) * SIDE + t) * dilation + phase)
+                        if at < out_length:
+                            pixel, column = T.meta_var((line * out_length + at, vector * lanes))
+                            for j in T.vectorized(lanes):
+                                out[pixel, column + j] = tail([results[t, j]], pixel, column + j)
 
     return kernel(main, tail)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 from tvm import te, tirx
 from tvm.relax import op
 
@@ -14,10 +15,11 @@ from relaxkit.passes.lower.cpu.precision import arithmetic_for, bits_for_channel
 from relaxkit.passes.lower.cpu.sharing import with_numbers_passed, with_open_sizes
 from relaxkit.passes.lower.site import Site
 from relaxkit.passes.patterns.window import read_window
-from relaxkit.tir_kernels.cpu.conv import Plan, conv, merged_groups, supports
-from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool
+from relaxkit.tir_kernels.cpu.conv import Plan, conv, supports
+from relaxkit.tir_kernels.cpu.depthwise import WIDEST_WINDOW, depthwise, pool, suits_depthwise
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.winograd import fastest_form, transforms, winograd
+from relaxkit.tir_kernels.cpu.winograd_guard import LARGEST_VALUE
 from relaxkit.tir_kernels.cpu.winograd_lines import SIDE, Lines, winograd_lines
 from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
 from relaxkit.tir_kernels.formats.float32 import Float32
@@ -33,44 +35,56 @@ def lower_conv(site: Site) -> Expr:
     machine, (epilogue, operands) = Machine.of(site.target), with_numbers_passed(tail)
     require(x.dtype == weights.dtype == "float32", "the operands are not float32")
     require(is_static(*weights.shape), "the shape of the weights is symbolic")
-    if 1 < window.groups == window.channels == window.out_channels and window.kernel[1] <= WIDEST_WINDOW:
+    if suits_depthwise(machine, window):
         packed = (
             derive(weight_transforms.pack_depthwise, weights.expr)
             if weights.op == "constant"
             else site.emit(
-                op.permute_dims(site.emit(op.reshape(site.value_of(weights), [window.channels, -1])))
+                op.permute_dims(site.emit(op.reshape(site.value_of(weights), [window.out_channels, -1])))
             )
         )
         return site.call(depthwise, machine, *_for_sliding(window, epilogue), args=[x, packed, *operands])
+    # A vector that is no wider than a group is stored whole.
+    outputs = window.out_channels // window.groups
+    is_narrow = window.groups > 1 and outputs in (4, 8) and outputs < machine.lanes
+    exact = Float32(dataclasses.replace(machine, lanes=outputs) if is_narrow else machine)
     if weights.op != "constant":
-        packed = _packed_at_run_time(site, machine, window, site.value_of(weights))
-        return call_conv(site, Float32(machine), window, epilogue, [x, packed, *operands])
+        packed = _packed_at_run_time(site, exact, window, site.value_of(weights))
+        return call_conv(site, exact, window, epilogue, [x, packed, *operands])
     inputs = window.channels // window.groups
-    exact, math = Float32(machine), arithmetic_for(site, inputs, bits=bits_for_channels(inputs))
-    if window.groups > 1 and window.out_channels == 8 * window.groups and machine.lanes > 8:
-        # Half a vector wastes less on narrow groups than zero weights do.
-        machine = dataclasses.replace(machine, lanes=8)
-        exact = math = Float32(machine)
-    math, merged = math if supports(math, window) else exact, merged_groups(machine, window)
-    if form := fastest_form(math, window):
+    math = exact if is_narrow else arithmetic_for(site, inputs, bits=bits_for_channels(inputs))
+    math = math if supports(math, window) else exact
+    if (form := fastest_form(math, window)) and _can_be_guarded(window, weights.array):
         math, side = form
         points = derive(weight_transforms.winograd_points, weights.expr, matrix=transforms(side)[1].tolist())
         tile = math.tile(window.out_channels)
         packed = derive(weight_transforms.pack_panels, math.words(points), width=tile.width)
+        args = [x, packed, _packed_taps(exact, window, weights.expr, exact.lanes), *operands]
         units = (math.lanes, _column_unit(tile, window)) if math == exact else ()
         opened_window, epilogue = with_open_sizes(window, epilogue, *units)
-        return site.call(winograd, math, opened_window, side, epilogue, tile, args=[x, packed, *operands])
-    if math == exact and (cut := Lines.if_faster(math, window)):
+        return site.call(winograd, math, opened_window, side, epilogue, tile, args=args)
+    if math == exact and (cut := Lines.if_faster(math, window)) and _can_be_guarded(window, weights.array):
         matrix, tile = transforms(SIDE, cut.taps)[1].tolist(), math.tile(window.out_channels)
         points = derive(weight_transforms.winograd_line_points, weights.expr, matrix=matrix)
         packed = derive(weight_transforms.pack_panels, points, width=tile.width)
+        args = [x, packed, _packed_taps(exact, window, weights.expr, exact.lanes), *operands]
         opened_window, epilogue = with_open_sizes(window, epilogue)
-        return site.call(winograd_lines, tile, opened_window, cut, epilogue, args=[x, packed, *operands])
-    math = exact_format(machine, weights.array) if math == exact else math
-    taps = derive(weight_transforms.conv_matrices, weights.expr, groups=window.groups, merged=merged)
-    width = math.tile(window.out_channels // merged).width
-    packed = derive(weight_transforms.pack_taps, math.words(taps), width=width)
+        return site.call(winograd_lines, tile, opened_window, cut, epilogue, args=args)
+    math = exact_format(exact.machine, weights.array) if math == exact else math
+    packed = _packed_taps(math, window, weights.expr, math.tile(outputs).width)
     return call_conv(site, math, window, epilogue, [x, packed, *operands])
+
+
+def _can_be_guarded(window: Window, weights: np.ndarray) -> bool:
+    """Winograd's guard looks only at the image, and takes every window to hold a pixel of it."""
+    sides = zip(window.kernel, window.dilation, window.before, window.after, strict=True)
+    overlaps = all(max(before, after) <= (taps - 1) * step for taps, step, before, after in sides)
+    return overlaps and bool(-LARGEST_VALUE < weights.min() and weights.max() < LARGEST_VALUE)
+
+
+def _packed_taps(math: Format, window: Window, weights: Expr, width: int) -> Expr:
+    taps = derive(weight_transforms.conv_matrices, weights, groups=window.groups, merged=window.groups)
+    return derive(weight_transforms.pack_taps, math.words(taps), width=width)
 
 
 def call_conv(
@@ -101,21 +115,17 @@ def _column_unit(tile: Tile, window: Window) -> int | None:
     return next(unit for unit in (tile.width, tile.format.lanes, 1) if window.out_channels % unit == 0)
 
 
-def _packed_at_run_time(site: Site, machine: Machine, window: Window, weights: Expr) -> Expr:
-    """What `conv_matrices` and `pack_taps` do for constants."""
-    merged, taps = merged_groups(machine, window), window.kernel[0] * window.kernel[1]
-    joined, outputs = window.groups // merged, window.out_channels // merged
-    inputs, width = window.channels // window.groups, Float32(machine).tile(outputs).width
+def _packed_at_run_time(site: Site, math: Format, window: Window, weights: Expr) -> Expr:
+    """What `_packed_taps` does for constants."""
+    inputs, outputs = window.channels // window.groups, window.out_channels // window.groups
+    taps, width = window.kernel[0] * window.kernel[1], math.tile(outputs).width
 
     def panels(flat: te.Tensor) -> te.Tensor:
         def element(group: Dim, panel: Dim, row: Dim, lane: Dim) -> Expr:
-            column, (tap, part, channel) = panel * width + lane, unravel(row, [taps, joined, inputs])
-            present = tirx.all(column < outputs, part == column // (outputs // joined))
-            return tirx.if_then_else(present, flat[group * outputs + column, channel, tap], 0.0)
+            column, (tap, channel) = panel * width + lane, unravel(row, [taps, inputs])
+            return tirx.if_then_else(column < outputs, flat[group * outputs + column, channel, tap], 0.0)
 
-        return te.compute(
-            (merged, ceil_div(outputs, width), taps * joined * inputs, width), element, "packed"
-        )
+        return te.compute((window.groups, ceil_div(outputs, width), taps * inputs, width), element, "packed")
 
     flat = site.emit(op.reshape(weights, [window.out_channels, inputs, taps]))
     return site.emit(site.graph.builder.call_te(panels, flat, primfunc_name_hint="pack_taps"))
