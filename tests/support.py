@@ -56,6 +56,19 @@ def relax_module(body, **params):
     return builder.get()
 
 
+def calling_a_general_kernel():
+    """3 * concat(x, x), of which a kernel for any length `n` computes a part."""
+    vector = tvm.te.placeholder([tvm.tirx.Var("n", "int64")])
+    double = tvm.te.create_prim_func([vector, tvm.te.compute(vector.shape, lambda i: vector[i] * 2)])
+
+    def body(emit, x):
+        joined = emit(relax.op.concat([x, x]))
+        kernel = relax.BlockBuilder.current().add_func(double.without_attr("global_symbol"), "double")
+        return emit(relax.call_tir(kernel, [joined], joined.ty)) + joined
+
+    return relax_module(body, x=("m",))
+
+
 def close(found, wanted, tolerance=1e-5):
     """Equal within a share of the largest value, with NaNs and infinities in the same places."""
     assert found.shape == wanted.shape and found.dtype == wanted.dtype

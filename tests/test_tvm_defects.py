@@ -19,7 +19,7 @@ from tvm.script import tirx as T
 from tvm.support import nvcc
 
 from relaxkit.base.signature import numpy_dtype
-from tests.support import rand, relax_module, runner
+from tests.support import calling_a_general_kernel, rand, relax_module, runner
 
 NAN, INF = np.float32("nan"), np.float32("inf")
 
@@ -143,6 +143,15 @@ def test_fma_has_no_legalization():
 def test_fusing_drops_rounding():
     y = stock(lambda x: op.astype(op.astype(x, "bfloat16"), "float32"), floats(1.001), passes=fusing())
     assert y == floats(1.001)
+
+
+def test_long_sums_drift():
+    assert abs(stock(op.mean, np.full(2_000_000, 0.1, "float32")) - 0.1) > 1e-4
+
+
+def test_fusing_needs_equal_shapes():
+    with pytest.raises(tvm.error.InternalError, match="Inconsistent buffers"):
+        tvm.transform.Sequential(fusing())(calling_a_general_kernel())
 
 
 def test_branches_share_storage():

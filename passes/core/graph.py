@@ -265,6 +265,9 @@ def substitute(expr: Expr, mapping: dict[Expr, Expr]) -> Expr:
         return tvm_ffi.structural_map(expr, (tvm.ir.Var, lambda var: mapping.get(var, var)))
     if isinstance(expr, tvm.ir.Var | tvm.ir.GenericConst):
         return mapping.get(expr, expr)
+    if isinstance(expr, relax.Call) and expr.ty_args:
+        types = [substitute(ty, mapping) for ty in expr.ty_args]
+        expr = relax.Call(expr.op, expr.args, expr.attrs, types, expr.span)
     return _with_arguments(expr, lambda arg: substitute(arg, mapping))
 
 

@@ -3,21 +3,43 @@
 import string
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from relaxkit.base.op_patterns import INJECTIVE, OPAQUE
+from relaxkit.passes.finalize.share_leftovers import is_plain_call
+from relaxkit.tir_kernels.dims import find_all
 
 _MOST_FUSED = 48
 
 
 def IsolateUnfusable() -> tvm.transform.Pass:
-    """Mark two kinds of kernel as opaque. Run this between legalization and FuseOps.
+    """Mark three kinds of kernel as opaque. Run this between legalization and FuseOps.
 
     FuseTIR fails on a scalar parameter that no buffer's shape mentions, as in a slice that starts at a
     symbolic offset, and on the buffers of `te.extern`, whose offsets are such scalars.
+    It fails where two kernels spell a shape differently: `n` against `2 * m`, or int32 against int64.
     And it keeps a bfloat16 intermediate in float32, which drops the model's rounding.
     """
-    return tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateUnfusable")
+
+    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        mod = tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateByParameters")(mod).clone()
+        callers = [func for func in mod.functions.values() if isinstance(func, relax.Function)]
+        for call in filter(is_plain_call, find_all(callers, relax.Call)):
+            kernel = mod[call.args[0]]
+            if kernel.attrs.get("op_pattern") != OPAQUE and not _spells_shapes_as(call, kernel):
+                mod[call.args[0]] = kernel.with_attr("op_pattern", OPAQUE)
+        return mod
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="IsolateUnfusable")
+
+
+def _spells_shapes_as(call: relax.Call, kernel: tirx.PrimFunc) -> bool:
+    (result,) = call.ty_args
+    types = [arg.ty for arg in call.args[1].fields] + list(getattr(result, "fields", [result]))
+    given = [getattr(ty.shape, "values", None) for ty in types if isinstance(ty, relax.TensorType)]
+    own = [param.shape for param in kernel.params if tirx.is_buffer_var(param)]
+    return tvm_ffi.structural_equal(given, own, map_free_vars=True)
 
 
 def FuseGathers() -> tvm.transform.Pass:

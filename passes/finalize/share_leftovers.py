@@ -45,7 +45,7 @@ def ShareLeftovers() -> tvm.transform.Pass:
             functions.setdefault(shared[var], form.func)
 
         def redirect(call: relax.Call) -> relax.Call:
-            if not _is_plain_call(call) or (var := call.args[0]) not in forms:
+            if not is_plain_call(call) or (var := call.args[0]) not in forms:
                 return call
             given = [call.args[1].fields[a] if isinstance(a, int) else a for a in forms[var].arguments]
             return relax.Call(call.op, [shared[var], relax.Tuple(given)], call.attrs, call.ty_args)
@@ -56,14 +56,14 @@ def ShareLeftovers() -> tvm.transform.Pass:
     return tvm.transform.module_pass(transform, opt_level=0, name="ShareLeftovers")
 
 
-def _is_plain_call(call: Any) -> bool:
+def is_plain_call(call: Any) -> bool:
     return getattr(call.op, "name", None) == "relax.call_tir" and isinstance(call.args[1], relax.Tuple)
 
 
 def _only_called_plainly(functions: dict[Any, Any]) -> dict[Any, int]:
     """The private, unscheduled kernels whose every use is a `call_tir`, each with its number of arguments."""
     callers = [f for f in functions.values() if isinstance(f, relax.Function)]
-    calls = list(filter(_is_plain_call, find_all(callers, relax.Call)))
+    calls = list(filter(is_plain_call, find_all(callers, relax.Call)))
     bodies = [f.body for f in functions.values() if isinstance(f, relax.Function | tirx.PrimFunc)]
     uses, plain = Counter(find_all(bodies, tvm.ir.GlobalVar)), Counter(call.args[0] for call in calls)
     counts = {call.args[0]: len(call.args[1].fields) for call in calls}

@@ -107,9 +107,9 @@ class Variants:
         if disagreeing - self._loosened:
             self._loosened |= disagreeing
         loosened = tuple(sorted(self._loosened)) if disagreeing else ()
-        # Calls with their ones in the same places mostly broadcast alike. A wrong guess is only slower.
-        pattern = (loosened, *(size == 1 for array in arrays.values() for size in array.shape))
-        stretched = self._stretched.get(pattern, ())
+        # Calls with ones and zeros in the same places mostly need the same. A wrong guess is only slower.
+        pattern = (loosened, *(min(size, 2) for array in arrays.values() for size in array.shape))
+        stretched, tried = self._stretched.get(pattern, ()), set()
         while True:
             try:
                 program = self._program_for(arrays, loosened, stretched)
@@ -118,11 +118,12 @@ class Variants:
                 size = (
                     str(error).rpartition(f" {self._hint}")[0].rpartition(", but ")[2].removesuffix(" is 1")
                 )
-                if not size or size in stretched:
+                tried.add(stretched)
+                stretched = tuple(sorted({*stretched} ^ {size}))  # A guess can be wrong either way.
+                if not size or stretched in tried:
                     raise self._with_names(error, arrays) if disagreeing else error from error.__cause__
-                stretched = tuple(sorted((*stretched, size)))
             else:
-                if stretched and len(self._stretched) < _MOST_PATTERNS:
+                if tried and (pattern in self._stretched or len(self._stretched) < _MOST_PATTERNS):
                     self._stretched[pattern] = stretched
                 return outputs
 

@@ -72,6 +72,7 @@ class Builder:
         # For each Relax variable's name, the name of its ONNX node.
         self.origins: dict[str, str] = {}
         self._uses: Counter[str] = Counter()
+        self._guesses: Counter[str] = Counter()
         self._eager_restart = eager_restart
         self._scopes: list[Scope] = []
         # The counters of the loops around the current node, from the outermost in.
@@ -250,6 +251,23 @@ class Builder:
         message = f"{self.node_label} needs {need}, but {sym.show(dim)} is 1 {BROADCAST_HINT}"
         self.check(condition, message)
         return condition, message
+
+    def take_for_granted(self, condition: Condition, need: str, otherwise: str) -> None:
+        """Add a check whose failure tells the caller to import again with `otherwise` in `stretched`."""
+        if not self.symbols.proves(condition):
+            message = f"{self.node_label} needs {need}, but {otherwise} {BROADCAST_HINT}"
+            self.check(condition, message)
+            if len(self._scopes) == 1 and self.symbols.in_signature(condition):
+                self.symbols.watches.append((condition, message))
+
+    def guess(self, condition: Condition) -> bool:
+        """For a condition on the data that decides a rank. Each answer has a program of its own."""
+        self._guesses[name := sym.identifier(self.node_name)] += 1
+        guess = f"the data refute guess {self._guesses[name]} at {name}"
+        self.symbols.guesses.append(guess)
+        holds = guess in self.symbols.stretched
+        self.take_for_granted(condition if holds else tirx.Not(condition), "to know a rank", guess)
+        return holds
 
     def may_stretch(self, dim: Dim) -> bool:
         """Whether a call has had a 1 here, beside a larger size."""

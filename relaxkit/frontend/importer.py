@@ -69,7 +69,7 @@ class _Importer:
         state = relax.Var(RANDOM_STATE, relax.TensorType([2], "uint64"))
         with builder.scope([*params, state]) as scope:
             builder.random_state = builder.wrap(state)
-            for condition, message in builder.symbols.lessons:
+            for condition, message in (*builder.symbols.watches, *builder.symbols.lessons):
                 builder.check(condition, message)
             names: dict[str, Any] = {
                 name: functools.cache(functools.partial(self._weight, name, tensor))

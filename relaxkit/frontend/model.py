@@ -1,5 +1,6 @@
 """An ONNX model that has been read, with its signature."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -81,13 +82,24 @@ class OnnxModel:
         """Validate and import the model; see `from_onnx`. `overridden` inputs do not use their default.
 
         `node_names` is filled with the name of the ONNX node that each Relax variable comes from. Dimensions
-        with a `loosened` name need not be equal. Those spelt as in `stretched` broadcast where they are 1.
+        with a `loosened` name need not be equal. `stretched` is as for `BROADCAST_HINT`.
         """
         from relaxkit.frontend.importer import import_model
         from relaxkit.frontend.signature import Signature
 
-        signature = Signature(self, shapes or {}, values or {}, overridden, loosened, stretched)
-        return import_model(self, signature, {} if node_names is None else node_names)
+        given, names = (
+            (shapes or {}, values or {}, overridden, loosened),
+            {} if node_names is None else node_names,
+        )
+        signature = Signature(self, *given, stretched)
+        try:
+            return import_model(self, signature, names)
+        except Invalid:
+            # The graph may be written for the other outcome of a guess, such as exactly one match.
+            for guess in reversed(dict.fromkeys(signature.symbols.guesses)):
+                with contextlib.suppress(Invalid):
+                    return import_model(self, Signature(self, *given, {*stretched} ^ {guess}), names)
+            raise
 
 
 def read_model(source: OnnxInput) -> OnnxModel:

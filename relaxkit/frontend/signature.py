@@ -51,6 +51,7 @@ class Signature:
         self._shapes = {
             i.name: [int(n) for n in shapes[i.name]] if i.name in shapes else self._dims(i) for i in fed
         }
+        self.symbols.data_inputs = frozenset(i.name for i in fed if not _is_setting(i, self._shapes[i.name]))
         self.params = {}
         for info in fed:
             check_size(self._shapes[info.name])
@@ -110,6 +111,12 @@ class Signature:
         if any(map(sym.is_symbolic, shape)):
             return len(shape) == 1
         return math.prod(shape) <= _MOST_TO_SPECIALIZE
+
+
+def _is_setting(info: TensorInfo, shape: Sequence[sym.Dim]) -> bool:
+    """A few integers, or a flag."""
+    most = _MOST_TO_SPECIALIZE if "int" in str(info.dtype) else 1 if info.dtype == "bool" else 0
+    return not any(map(sym.is_symbolic, shape)) and math.prod(shape) <= most
 
 
 def _as_array(info: TensorInfo, value: Any) -> np.ndarray:

@@ -90,6 +90,12 @@ class Symbols:
         # For variables that are read from tensors: the inputs whose values they depend on.
         self.sources: dict[tirx.Var, frozenset[str]] = {}
         self.lessons: list[tuple[Condition, str]] = []
+        # Checks of what is taken for granted. They precede the lessons, which may rest on it.
+        self.watches: list[tuple[Condition, str]] = []
+        # What was guessed about the data, in the words that `stretched` takes to reverse each guess.
+        self.guesses: list[str] = []
+        # The inputs that change too often for a program to be compiled for their values.
+        self.data_inputs: frozenset[str] = frozenset()
         self.replaced: dict[tirx.Var, Dim] = {}
         self._needless_limits: list[Condition] = []
         self._limits: dict[int, Condition] = {}

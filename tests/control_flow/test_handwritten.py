@@ -15,6 +15,7 @@ import relaxkit
 from relaxkit.passes.control_flow import NormalizeControlFlow
 from relaxkit.passes.control_flow.branches import OutlineBranches
 from relaxkit.passes.control_flow.recursion import FlattenTailCalls
+from tests.support import calling_a_general_kernel, check_relax
 
 X = np.random.default_rng(0).standard_normal((3, 5)).astype("float32")
 
@@ -267,3 +268,7 @@ def test_indices_are_checked_inside_a_recursive_branch():
     assert run(np.array([3]), np.array([0, 0, 1, 2])) == [6]
     with pytest.raises(Exception, match="index"):
         run(np.array([3]), np.array([0, 0, 1, 10**12]))
+
+
+def test_a_kernel_for_any_length_is_called_with_a_formula():
+    check_relax(calling_a_general_kernel(), [X[0]])

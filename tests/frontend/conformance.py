@@ -58,10 +58,13 @@ def compare(actual, expected, case):
     if operator_of(case.name) == "Bernoulli":  # ONNX's values are one draw of NumPy's generator.
         assert set(actual.tolist()) <= {0, 1}, "values other than 0 and 1"
         return
-    rtol = case.rtol
+    rtol, atol = case.rtol, case.atol
+    if operator_of(case.name) == "DFT":
+        # Where the answer is 0, ONNX expects its own FFT's rounding error, which follows the largest value.
+        atol = max(atol, np.finfo(expected.dtype).eps * np.abs(expected).max())
     if expected.dtype.name == "bfloat16":
         actual, expected, rtol = actual.astype("float32"), expected.astype("float32"), max(rtol, 2**-6)
-    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=case.atol)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
 
 
 def outcome(name, device="CPU"):

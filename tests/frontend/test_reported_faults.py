@@ -275,16 +275,12 @@ def test_reductions_over_a_symbolic_size_of_zero_give_their_starting_values():
     check(proto, {"x": rand(0, 4, 3)}, {"x": rand(0, 0, 3)})
 
 
-def test_the_phase_of_a_real_frequency_is_pi_as_exporters_spell_it():
-    proto = model(
-        """(float[B,6,1] x) => (float[B,4] phase) {
-        f = DFT<onesided=1>(x)  re = Gather<axis=2>(f, first)  im = Gather<axis=2>(f, second)
-        slope = Div(im, re)  a = Atan(slope)  up = Add(a, pi)  down = Sub(a, pi)
-        above = Greater(im, zero)  turned = Where(above, up, down)
-        left = Less(re, zero)  phase = Where(left, turned, a) }""",
-        first=0, second=1, zero=0.0, pi=np.pi,
-    )  # fmt: skip
-    x = rand(0, 20, 6, 1)
-    np.testing.assert_allclose(
-        relaxkit.compile(proto).run({"x": x})[0], np.angle(np.fft.rfft(x[..., 0])), atol=1e-4
-    )
+@pytest.mark.parametrize("length", [6, 7])
+def test_the_real_frequencies_of_a_real_signal_have_no_imaginary_part(length):
+    proto = model(f"""(float[B,{length},1] x) => (float[B,{length},2] f, float[B,{length},2] y) {{
+        f = DFT(x)  y = DFT<inverse=1>(f) }}""")
+    x = rand(0, 20, length, 1)
+    f, y = relaxkit.compile(proto).run({"x": x})
+    assert not f[:, [0, 3] if length == 6 else [0], 1].any()
+    np.testing.assert_allclose(f[..., 0] + 1j * f[..., 1], np.fft.fft(x[..., 0]), atol=1e-5)
+    np.testing.assert_allclose(y, np.concatenate([x, 0 * x], -1), atol=1e-6)

@@ -79,3 +79,53 @@ def test_narrow_groups(groups, inputs, outputs, target):
     model = convolution(groups * inputs, groups * outputs, (3, 3), "pads=[1,1,1,0]", groups)
     places = [(0, 0, 4, 4), (1, -1, 0, 10)]
     check_outliers(model, (rand(2, groups * inputs, 9, 11), places), target=target)
+
+
+@pytest.mark.sample(3)
+@pytest.mark.parametrize(
+    ("window", "attributes", "groups"),
+    [
+        ((3, 3), "strides=[2,2], pads=[1,1,1,1], output_padding=[1,1]", 1),
+        ((4, 5), "strides=[2,3]", 1),
+        ((5, 4), "strides=[3,2]", 2),
+        ((3, 2), "strides=[2,3], dilations=[3,2]", 1),
+        ((1, 3), "strides=[2,4], dilations=[1,2]", 2),
+        ((3, 3), "dilations=[2,2]", 2),
+        ((11,), "strides=[5]", 1),
+    ],
+)
+def test_transposed_convolution(window, attributes, groups):
+    sizes, free = ",".join("HW"[: len(window)]), ",?" * len(window)
+    text = f"""(float[N,4,{sizes}] x) => (float[N,{3 * groups}{free}] y) {{
+        y = ConvTranspose<{attributes}, group={groups}>(x, w) }}"""
+    x = rand(2, 4, *[5] * len(window))
+    check_outliers(onnx_model(text, w=np.tanh(rand(4, 3, *window)) / 2), (x, [(0, 0, 0), (1, 3, ..., 2)]))
+
+
+def test_col2im():
+    text = """(float[N,12,L] x) => (float[N,2,7,9] y) {
+        y = Col2Im<strides=[2,1], dilations=[1,2], pads=[1,0,1,1]>(x, image, block) }"""
+    check_outliers(onnx_model(text, image=[7, 9], block=[3, 2]), (rand(2, 12, 32), [(0, 4, 9), (1, 11, 31)]))
+
+
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , sizes)',
+        'y = Resize<mode="linear", antialias=1>(x, , scales)',
+        'y = Resize<mode="cubic", antialias=1>(x, , scales)',
+        "y = GridSample<align_corners=1>(x, grid)",
+        "y = RoiAlign<output_height=3, output_width=3, sampling_ratio=2>(x, regions, images)",
+    ],
+)
+def test_a_neighbour_of_weight_zero(nodes):
+    """A NaN reaches just the outputs that a change of its pixel would."""
+    grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 9)] * 2), -1)[None].repeat(2, 0)
+    constants = dict(sizes=[2, 1, 17, 17], scales=[1, 1, 0.4, 0.7], regions=[[3.0, 3, 20, 20]], images=[0])
+    model = onnx_model(f"(float[N,1,9,9] x) => (float[?,?,?,?] y) {{ {nodes} }}", grid=grid, **constants)
+    run = build(relaxkit.from_onnx(model)).run
+    for place in [(0, 0, 4, 5), (0, 0, 8, 8), (1, 0, 0, 3)]:
+        x = np.zeros((2, 1, 9, 9), "float32")
+        x[place] = 1
+        np.testing.assert_array_equal(np.isnan(run(np.where(x, np.float32("nan"), x))[0]), run(x)[0] != 0)

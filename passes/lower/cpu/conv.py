@@ -79,7 +79,7 @@ def _can_be_guarded(window: Window, weights: np.ndarray) -> bool:
     """Winograd's guard looks only at the image, and takes every window to hold a pixel of it."""
     sides = zip(window.kernel, window.dilation, window.before, window.after, strict=True)
     overlaps = all(max(before, after) <= (taps - 1) * step for taps, step, before, after in sides)
-    return overlaps and bool(-LARGEST_VALUE < weights.min() and weights.max() < LARGEST_VALUE)
+    return overlaps and bool(np.abs(weights).max() < LARGEST_VALUE)
 
 
 def _packed_taps(math: Format, window: Window, weights: Expr, width: int) -> Expr:

@@ -64,6 +64,8 @@ def _either(
         raise _GivesSequences(lists.Passage(pairs, condition.sources))
     expect(all(a.dtype == b.dtype for a, b in pairs), "the branches give different types")
     if any(a.rank != b.rank for a, b in pairs):
+        if condition.sources & builder.symbols.data_inputs:
+            return (then if builder.guess(integer(condition, "the condition") > 0) else otherwise).run([])
         raise NotConstant("the condition of branches that differ in rank", condition.sources)
     merged = builder.bind(relax.If(test, *bodies))
     sources = condition.sources.union(*(value.sources for pair in pairs for value in pair))

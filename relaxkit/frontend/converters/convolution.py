@@ -1,15 +1,17 @@
 """Convolutions."""
 
+import itertools
 import math
 from typing import Any
 
-from tvm import relax
+from tvm import relax, te, tirx
 
 from relaxkit.frontend import ops
+from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
 from relaxkit.frontend.converters.shapes import padded
-from relaxkit.frontend.converters.windows import make_window
+from relaxkit.frontend.converters.windows import Window, make_window
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.integers import constant_integers, sizes
 from relaxkit.frontend.values import Value, constant
@@ -70,11 +72,7 @@ def conv_transpose(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    """One ordinary convolution computes every phase of the stride, and the phases are then interleaved.
-
-    Output s * q + r is the sum over j of x[q - j] * w[s * j + r], so no zeros need be inserted.
-    """
-    channels, depth, *kernel = _weight_shape(x, weight, kernel_shape, group)
+    channels, _, *kernel = _weight_shape(x, weight, kernel_shape, group)
     x = ops.conform(x, ops.replaced(x.shape, 1, channels), "the input")
     window = make_window(
         x, kernel, strides, dilations, pads, "VALID" if auto_pad.startswith("SAME") else auto_pad
@@ -97,14 +95,7 @@ def conv_transpose(
             if output_shape:
                 window.after[axis] = total - window.before[axis]
 
-    taps = [-(-span // stride) for span, stride in zip(window.spans, window.strides, strict=True)]
-    phases = _phase_weights(weight, group, window.strides, window.dilations, taps)
-    y = conv(x, phases, group=group, pads=[count - 1 for count in taps] * 2)
-    batch, _, *steps = y.shape
-    y = ops.view(y, [batch, group, *window.strides, depth, *steps])
-    y = ops.transpose(y, [0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))])
-    y = ops.reshape(y, [batch, group * depth, *(n * s for n, s in zip(steps, window.strides, strict=True))])
-
+    y = _interleaved_phases(x, weight, group, window)
     widths: list[Any] = [(0, 0), (0, 0)]
     for have, want, before, after in zip(y.shape[2:], whole, window.before, window.after, strict=True):
         sizes([want - before - after], "the size of the output")
@@ -122,7 +113,6 @@ def columns_to_image(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Value:
-    """A transposed convolution whose weight puts each element of a block in its place."""
     image, block = (
         constant_integers(image_shape, "image_shape"),
         constant_integers(block_shape, "block_shape"),
@@ -130,19 +120,78 @@ def columns_to_image(
     expect(x.rank == 3 and min(block) > 0, "the input must have rank 3, and the block a size")
     window = make_window(Value((1, 1, *image), x.dtype), block, strides, dilations, pads)
     steps, size = window.output_sizes(image), math.prod(block)
-    columns = ops.reshape(ops.reshape(x, [x.shape[0], -1, size, x.shape[2]]), [-1, size, *steps])
-    places = ops.arange(0, size)
-    weight = ops.view(ops.cast(ops.equal(ops.unsqueeze(places, 1), places), x.dtype), [size, 1, *block])
-    geometry = zip(image, window.before, window.after, window.spans, window.strides, strict=True)
-    spare = [(n + before + after - span) % stride for n, before, after, span, stride in geometry]
-    y = conv_transpose(columns, weight, dilations=dilations, output_padding=spare, pads=pads, strides=strides)
-    return ops.reshape(y, [x.shape[0], -1, *image])
+    columns = ops.reshape(x, [x.shape[0], -1, size, x.shape[2]])
+    columns = ops.reshape(columns, [*columns.shape[:2], *block, *steps])
+
+    def element(index: list[Any], data: te.Tensor) -> Any:
+        """The sum over the blocks that cover a pixel."""
+        loops, taps, places, covers = [], [], [], []
+        axes = zip(
+            index[2:], window.before, window.strides, window.dilations, window.spans, steps, strict=True
+        )
+        for i, before, stride, dilation, span, count in axes:
+            loops.append(back := te.reduce_axis((0, sym.prim(-(-span // stride)))))
+            place, offset = (i + before) // stride - back, (i + before) % stride + back * stride
+            taps.append(offset // dilation)
+            places.append(place)
+            covers += [place >= 0, place < count, offset < span, sym.equals(offset % dilation, 0)]
+        term = tirx.if_then_else(tirx.all(*covers), data(*index[:2], *taps, *places), tirx.const(0, x.dtype))
+        return te.sum(term, loops)
+
+    return ops.compute("col2im", [*columns.shape[:2], *image], element, columns)
+
+
+def _interleaved_phases(x: Value, weight: Value, group: int, window: Window) -> Value:
+    """Output s * q + r is the sum over j of x[q - j] * w[s * j + r], so no zeros need be inserted.
+
+    Phases r that have the same taps j share an ordinary convolution. Zero weights would spread a NaN.
+    """
+    rank, depth, strides = x.rank - 2, weight.shape[1], window.strides
+    counts = [-(-span // stride) for span, stride in zip(window.spans, strides, strict=True)]
+    steps = [current().symbols.simplify(n + count - 1) for n, count in zip(x.shape[2:], counts, strict=True)]
+    table, parts = _phase_weights(weight, group, strides, window.dilations, counts), []
+    for runs in itertools.product(*_phase_runs(window, group)):
+        part, channels = table, group * depth * math.prod(len(phases) for phases, _ in runs)
+        if not all(taps for _, taps in runs):
+            parts.append(ops.full([x.shape[0], channels, *steps], 0, x.dtype))
+            continue
+        for axis, (phases, taps) in enumerate(runs):
+            part = ops.window(part, 1 + axis, phases.start, len(phases))
+            part = ops.window(part, axis - rank, taps.start, len(taps), taps.step)
+        part = ops.reshape(part, [channels, *part.shape[-1 - rank :]])
+        for axis in range(2, part.rank):
+            part = ops.flip(part, axis)
+        pads = [taps[-1] for _, taps in runs] + [n - 1 - t[0] for n, (_, t) in zip(counts, runs, strict=True)]
+        parts.append(conv(x, part, group=group, pads=pads, dilations=[taps.step for _, taps in runs]))
+    groups = (group, 1) if len(parts) == 1 else (1, group)
+    y = ops.view(ops.concat(parts, 1), [x.shape[0], groups[0], *strides, groups[1] * depth, *steps])
+    y = ops.transpose(y, [0, 1, 2 + rank, *(axis for i in range(rank) for axis in (3 + rank + i, 2 + i))])
+    return ops.reshape(y, [x.shape[0], group * depth, *(n * s for n, s in zip(steps, strides, strict=True))])
+
+
+def _phase_runs(window: Window, group: int) -> list[list[tuple[range, range]]]:
+    """For each axis, runs of phases with their taps. Their channels concatenate in the phases' order."""
+    axes = []
+    for span, stride, dilation in zip(window.spans, window.strides, window.dilations, strict=True):
+        step, runs = dilation // math.gcd(stride, dilation), list[tuple[range, range]]()
+        for phase in range(stride):
+            end = -((phase - span) // stride)
+            taps = range(
+                next((j for j in range(step) if (stride * j + phase) % dilation == 0), end), end, step
+            )
+            first = runs.pop()[0].start if runs and runs[-1][1] == taps else phase
+            runs.append((range(first, phase + 1), taps if len(taps) != 1 else range(taps[0], taps[0] + 1)))
+        axes.append(runs)
+    last = max((axis for axis, runs in enumerate(axes) if len(runs) > 1), default=0)
+    for axis in range(len(axes) if group > 1 and len(axes[last]) > 1 else last):
+        axes[axis] = [(range(phase, phase + 1), taps) for phases, taps in axes[axis] for phase in phases]
+    return axes
 
 
 def _phase_weights(
     weight: Value, group: int, strides: list[int], dilations: list[int], taps: list[int]
 ) -> Value:
-    """(C, M / group, *kernel) to (phases * M, C / group, *taps); a group's M stay neighbours."""
+    """(C, M / group, *kernel) to (group, *phases, M / group, C / group, *taps), with zeros between."""
     zero, rank = constant(0, weight.dtype), len(taps)
     for axis, (stride, dilation, count) in enumerate(zip(strides, dilations, taps, strict=True), 2):
         none, size = [(0, 0)] * weight.rank, weight.shape[axis] * dilation
@@ -154,8 +203,4 @@ def _phase_weights(
     channels, depth = weight.shape[:2]
     pairs = [n for pair in zip(taps, strides, strict=True) for n in pair]
     weight = ops.view(weight, [group, channels // group, depth, *pairs])
-    weight = ops.transpose(weight, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])
-    weight = ops.reshape(weight, [-1, channels // group, *taps])
-    for axis in range(2, weight.rank):
-        weight = ops.flip(weight, axis)
-    return weight
+    return ops.transpose(weight, [0, *range(4, 3 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)])

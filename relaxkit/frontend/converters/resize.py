@@ -106,14 +106,18 @@ def _interpolated(
     weights = ops.cast(weights, x.dtype)
     if sym.is_symbolic(radius) or 2 * radius > _MOST_UNROLLED:
         neighbours = axis.gathered(x, places)
-        return reduce(
-            "sum", ops.multiply(neighbours, axis.along(weights, neighbours)), [axis.axis + 1], keep=False
-        )
+        return reduce("sum", _weighted(neighbours, axis, weights), [axis.axis + 1], keep=False)
     columns = [[_column(table, i) for i in range(2 * radius)] for table in (places, weights)]
-    terms = [
-        ops.multiply(axis.gathered(x, at), axis.along(weight, x)) for at, weight in zip(*columns, strict=True)
-    ]
+    terms = [_weighted(axis.gathered(x, at), axis, weight) for at, weight in zip(*columns, strict=True)]
     return ops.combine("add", terms)
+
+
+def _weighted(x: Value, axis: _Axis, weights: Value) -> Value:
+    """A neighbour of weight 0 has no part in the result, even if it is NaN."""
+    weights = axis.along(weights, x)
+    if weights.is_constant and weights.constant("the weights").all():
+        return ops.multiply(x, weights)
+    return ops.where(ops.equal(weights, 0), 0, ops.multiply(x, weights))
 
 
 def _column(table: Value, index: int) -> Value:

@@ -1,7 +1,9 @@
 """Reading images at positions that are themselves data."""
 
+import functools
 import itertools
-import math
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 from tvm import te, tirx
@@ -23,6 +25,12 @@ _MOST_SAMPLES = 2**16
 
 def _finite(x: Value) -> Value:
     return ops.where(ops.less(-_FAR, x), ops.minimum(x, _FAR), -_FAR)
+
+
+def _weighted(sample: Any, weights: Iterable[Any]) -> Any:
+    """A neighbour of weight 0 has no part in the result, even if it is NaN."""
+    weight = functools.reduce(operator.mul, weights)
+    return tirx.Select(weight == 0, weight, sample * weight)
 
 
 def _reflected(at: Value, size: Dim, align_corners: int) -> Value:
@@ -79,7 +87,7 @@ def grid_sample(
             places = [place(*point) for place, _ in corner]
             inside = tirx.all(*(tirx.all(i >= 0, i < n) for i, n in zip(places, data.shape[2:], strict=True)))
             sample = tirx.if_then_else(inside, data(*index[:2], *places), tirx.const(0, x.dtype))
-            total += math.prod((weight(*point) for _, weight in corner), start=sample)
+            total += _weighted(sample, (weight(*point) for _, weight in corner))
         return total
 
     tables = [[list(tap) for tap in taps] for taps in axes]
@@ -151,7 +159,7 @@ def roi_align(
             [table(region, column, j) for table in columns],
         )
         terms = [
-            down[2 + a] * across[2 + b] * data(images(region), channel, down[a], across[b])
+            _weighted(data(images(region), channel, down[a], across[b]), (down[2 + a], across[2 + b]))
             for a in (0, 1)
             for b in (0, 1)
         ]

@@ -97,27 +97,52 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 
 @converter("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    builder, symbols = current(), current().symbols
-    dims = integers(shape, "the shape")
-    for axis, dim in enumerate(dims):
-        # A symbolic size that happens to be 0 is taken at its word, which keeps the dimensions simple.
-        if not allowzero and not (sym.is_symbolic(dim) and symbols.proves(dim >= 0)):
-            expect(axis < x.rank or not sym.identical(dim, 0), f"there is no dimension {axis} to copy")
-            dims[axis] = symbols.select(sym.equals(dim, 0), x.shape[axis], dim) if axis < x.rank else dim
-    if shape.array is None:
-        # Which dimension is the -1, if any, is known only at run time.
-        given = symbols.product(symbols.at_least(dim, 1) for dim in dims)
-        size = symbols.product(x.shape)
-        free = sum(symbols.select(sym.equals(dim, -1), 1, 0) for dim in dims)
-        builder.require(free <= 1, "at most one -1 in the shape")
-        rest = size // tirx.max(sym.prim(given), sym.prim(1))
-        dims = sizes([symbols.select(sym.equals(dim, -1), rest, dim) for dim in dims], "the shape")
-        builder.require(sym.equals(symbols.product(dims), size), f"a shape that fits {sym.show(x.shape)}")
-        return ops.view(x, dims)
+    symbols = current().symbols
+    given = integers(shape, "the shape")
+    dims = list(given)
+    for axis, dim in enumerate([] if allowzero else given):
+        expect(axis < x.rank or not sym.identical(dim, 0), f"there is no dimension {axis} to copy")
+        if axis < x.rank and not sym.identical(dim, x.shape[axis]):
+            dims[axis] = symbols.select(sym.equals(dim, 0), x.shape[axis], dim)
+    computed = [axis for axis, dim in enumerate(given) if sym.is_symbolic(dim)]
+    if shape.array is None or any(_as_special(given[axis]) in symbols.stretched for axis in computed):
+        return _reshaped_at_run_time(x, dims)
     free_axis = next((axis for axis, dim in enumerate(dims) if sym.identical(dim, -1)), None)
+    # A computed size is taken at its word, which keeps the dimensions simple.
+    size, fixed = symbols.product(x.shape), symbols.product(d for i, d in enumerate(dims) if i != free_axis)
+    fits = (
+        sym.equals(size, fixed)
+        if free_axis is None
+        else tirx.all(sym.prim(fixed > 0), sym.equals(size % symbols.at_least(fixed, 1), 0))
+    )
+    for axis in computed:
+        dim = given[axis]
+        if not symbols.proves(dim >= 0):
+            current().take_for_granted(tirx.NE(dim, sym.prim(-1)), "a plain size", _as_special(dim))
+        elif not sym.identical(dim, dims[axis]):
+            is_plain = sym.any_of(dim > 0, sym.equals(x.shape[axis], 0), tirx.Not(fits))
+            current().take_for_granted(is_plain, "a plain size", _as_special(dim))
+            dims[axis] = dim
     if free_axis is None:
         return ops.reshape(x, sizes(dims, "the shape"))
     return ops.reshape(x, ops.replaced(sizes(ops.replaced(dims, free_axis, 1), "the shape"), free_axis, -1))
+
+
+def _as_special(dim: Dim) -> str:
+    return f"{sym.show(dim)} is 0 or -1"
+
+
+def _reshaped_at_run_time(x: Value, dims: list[Dim]) -> Value:
+    """Which dimension is the -1, if any, is not known yet."""
+    builder, symbols = current(), current().symbols
+    given = symbols.product(symbols.at_least(dim, 1) for dim in dims)
+    size = symbols.product(x.shape)
+    free = sum(symbols.select(sym.equals(dim, -1), 1, 0) for dim in dims)
+    builder.require(free <= 1, "at most one -1 in the shape")
+    rest = size // tirx.max(sym.prim(given), sym.prim(1))
+    dims = sizes([symbols.select(sym.equals(dim, -1), rest, dim) for dim in dims], "the shape")
+    builder.require(sym.equals(symbols.product(dims), size), f"a shape that fits {sym.show(x.shape)}")
+    return ops.view(x, dims)
 
 
 @converter("Flatten")
@@ -130,10 +155,16 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 def squeeze(x: Value, axes: Value | None = None) -> Value:
     if axes is not None and not ops.is_empty(axes.shape):
         return ops.squeeze(x, *constant_integers(axes, "the axes"))
-    may_be_one = [dim for dim in x.shape if not current().symbols.proves(dim > 1)]
-    for dim in may_be_one:
-        current().static(dim, "without axes, the shape")
-    return ops.view(x, [dim for dim in x.shape if not ops.is_one(dim)])
+    return ops.view(x, [dim for dim in x.shape if not _is_squeezed(dim)])
+
+
+def _is_squeezed(dim: Dim) -> bool:
+    builder = current()
+    if builder.symbols.proves(dim > 1):
+        return False
+    if builder.symbols.sources_of([dim]) & builder.symbols.data_inputs:
+        return builder.guess(sym.equals(dim, 1))
+    return builder.static(dim, "without axes, the shape") == 1
 
 
 @converter("Unsqueeze")

@@ -7,7 +7,7 @@ from tvm import relax
 from relaxkit.frontend import ops
 from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.registry import choice, converter
-from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.errors import expect
 from relaxkit.frontend.integers import constant_integers, integer, sizes
 from relaxkit.frontend.symbols import Dim
 from relaxkit.frontend.values import Value
@@ -21,18 +21,18 @@ def _transform(x: Value, length: Dim, outputs: Dim, inverse: int) -> tuple[Value
     choice("the last dimension", parts := current().static(x.shape[-1], "the last dimension"), [1, 2])
     current().require(length > 0, "a length of at least 1")
     current().require(length <= _LONGEST, f"a length of at most {_LONGEST}")
-    turns = ops.multiply(ops.unsqueeze(ops.arange(0, x.shape[-2]), 1), ops.arange(0, outputs))
-    turns = ops.cast(ops.elementwise("mod", turns, current().symbols.at_least(length, 1)), "float64")
-    angles = ops.divide(ops.multiply(turns, 2 * math.pi * (1 if inverse else -1)), length)
-    cos, sin = (ops.cast(ops.elementwise(name, angles), x.dtype) for name in ("cos", "sin"))
+    period = current().symbols.at_least(length, 1)
+    steps = ops.multiply(ops.unsqueeze(ops.arange(0, x.shape[-2]), 1), ops.arange(0, outputs))
+    steps = ops.elementwise("mod", steps, period)
+    angles = ops.divide(
+        ops.multiply(ops.cast(steps, "float64"), 2 * math.pi * (1 if inverse else -1)), length
+    )
+    # π is rounded, which would leave 1e-16 where a quarter turn has 0.
+    is_quarter = ops.equal(ops.elementwise("mod", ops.multiply(steps, 4), period), 0)
+    waves = (ops.elementwise(name, angles) for name in ("cos", "sin"))
+    cos, sin = (ops.cast(ops.where(is_quarter, ops.elementwise("round", w), w), x.dtype) for w in waves)
     real, *imaginary = (ops.squeeze(part, -1) for part in ops.split(x, x.rank - 1, [1] * parts))
     a, b = ops.matmul(real, cos), ops.matmul(real, sin)
-    if not imaginary:
-        # The first and middle frequencies are real. Exporters spell atan2(y, x) with a test of y > 0, so
-        # only a trace above zero gives them the phase that they have in PyTorch: π, and not -π.
-        doubled = ops.multiply(ops.arange(0, outputs), 2)
-        is_real = ops.equal(ops.elementwise("mod", doubled, current().symbols.at_least(length, 1)), 0)
-        b = ops.where(is_real, ops.multiply(ops.elementwise("abs", a), 2.0**-70), b)
     for part in imaginary:
         a, b = ops.subtract(a, ops.matmul(part, sin)), ops.add(b, ops.matmul(part, cos))
     return (ops.divide(a, length), ops.divide(b, length)) if inverse else (a, b)
@@ -52,9 +52,6 @@ def dft(
     onesided: int = 0,
     opset: int,
 ) -> Value:
-    if inverse and not onesided:
-        # ONNX's tests of it expect the rounding noise of one FFT where the exact answer is zero.
-        raise Unsupported("the two-sided inverse transform is not supported")
     (along,) = map(
         x.axis, [-2 if opset >= 20 else 1] if axis is None else constant_integers(axis, "the axis")
     )
