@@ -48,7 +48,8 @@ def _compiler() -> str:
 def _create_shared(compiler: str, path: str, inputs: list[str], options: Sequence[str]) -> None:
     kind = ["-shared", "-fPIC", *["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")]
     command = [*shlex.split(compiler), *kind, "-o", path, *inputs, *options]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    # The compiler's own temporary files are in a folder that all users share.
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", umask=0o077)
     if done.returncode:
         raise RuntimeError(f"\n{done.stdout}{done.stderr}\nits exit status is {done.returncode}")
 

@@ -1,11 +1,13 @@
 """Compiled models on disk, found again by a key. Nothing that goes wrong here stops a compilation."""
 
 import contextlib
+import functools
 import importlib.metadata
 import io
 import json
 import os
 import re
+import stat
 import sys
 import tempfile
 import threading
@@ -76,6 +78,20 @@ def key_for(*parts: Any) -> str:
     return digest(json.dumps([VERSIONS, libraries, cpu.identity(), parts]).encode())
 
 
+def _new_partial(path: Path, cleanup: contextlib.ExitStack) -> IO[bytes]:
+    """The file that becomes the entry at `path`. It holds the user's weights, so only they can read it."""
+    folder().mkdir(0o700, parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, exist_ok=True)
+    cleanup.callback((partial := rkx.partial_beside(path)).unlink, missing_ok=True)
+    return cleanup.enter_context(open(partial, "x+b", opener=functools.partial(os.open, mode=0o600)))
+
+
+def _make_private(path: Path) -> None:
+    """A file from an earlier release, or from a copy of the folder, has the mode that the umask gave it."""
+    if stat.S_ISREG(mode := path.lstat().st_mode) and mode & 0o077:
+        path.chmod(0o600)
+
+
 def find(key: str, within: str = "") -> Archive | None:
     path = folder() / within / (key + _SUFFIX)
     try:
@@ -87,17 +103,19 @@ def find(key: str, within: str = "") -> Archive | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
+        _make_private(path)
     entry.disposable = True
     return entry
 
 
 def make_room(needed: int) -> None:
-    """Delete the entries used longest ago, and what killed processes left."""
+    """Delete the entries used longest ago, and what killed processes left. The rest become private."""
     files = []
     for path in (*folder().iterdir(), *(folder() / KERNELS).glob("*")):
         if _OWN_NAME.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 files.append((path.stat(), path))
+                _make_private(path)
     excess = needed + sum(status.st_size for status, _ in files) - size_limit()
     for status, path in sorted(files, key=lambda file: file[0].st_mtime):
         abandoned = path.suffix != _SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
@@ -139,11 +157,10 @@ class Draft(contextlib.ExitStack):
     def _write(self, sections: Mapping[str, Any], total: int) -> None:
         if self._writer is None:
             if self._path and total <= size_limit():
-                folder().mkdir(0o700, parents=True, exist_ok=True)
-                self._partial = rkx.partial_beside(self._path)
-                self.callback(self._partial.unlink, missing_ok=True)
-            opened = self._partial.open("x+b") if self._partial else tempfile.TemporaryFile()  # noqa: SIM115
-            self._file = self.enter_context(opened)
+                self._file = _new_partial(self._path, self)
+                self._partial = Path(self._file.name)
+            else:
+                self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             self._writer = rkx.Writer(self._file)
         if self._partial and total > size_limit():  # It goes on without a name.
             self._partial.unlink()
@@ -177,11 +194,10 @@ def store(key: str | None, manifest: dict[str, Any], sections: Mapping[str, Any]
 
 def keep_small(key: str, sections: Mapping[str, Any]) -> None:
     """Write an entry into KERNELS. Whoever writes these makes room afterwards, once for all of them."""
-    with contextlib.suppress(OSError):
-        folder().mkdir(0o700, parents=True, exist_ok=True)
-        (folder() / KERNELS).mkdir(0o700, exist_ok=True)
-        with rkx.replacing(folder() / KERNELS / (key + _SUFFIX)) as file:
-            rkx.write(file, {}, sections.items())
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        file = _new_partial(path := folder() / KERNELS / (key + _SUFFIX), cleanup)
+        rkx.write(file, {}, sections.items())
+        os.replace(file.name, path)
 
 
 def spill(write: Callable[[IO[bytes]], object], name: str) -> Archive:

@@ -1,5 +1,6 @@
 """The compile cache."""
 
+import functools
 import os
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -142,6 +143,29 @@ def test_damage_that_only_saving_meets_is_not_kept(builds, cache_folder, tmp_pat
     entry.write_bytes(entry.read_bytes().replace(b"relaxkit.tensor", b"relaxkit.broken"))
     relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
     assert b"relaxkit.broken" not in entry.read_bytes() + (tmp_path / "model.rkx").read_bytes()
+
+
+def test_its_files_are_private_whatever_the_umask_or_their_age(builds, cache_folder, monkeypatch, request):
+    def open_to_others():
+        return {path.name for path in cache_folder.rglob("*") if path.lstat().st_mode & 0o077}
+
+    request.addfinalizer(functools.partial(os.umask, os.umask(0)))
+    cache_folder.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_make_private", lambda _: None)  # They are private from their first byte.
+        relaxkit.compile(adder(1))
+    (entry,), kernels = entries(cache_folder), list((cache_folder / cache.KERNELS).iterdir())
+    assert kernels and not open_to_others()
+
+    entry.chmod(0o644)
+    relaxkit.compile(adder(1))
+    assert len(builds) == 1 and not open_to_others()
+
+    left = [f"{'0' * 32}.entry", f".{'0' * 16}.partial", f"{cache.KERNELS}/{'1' * 32}.entry"]
+    for name in (*left, "notes.txt"):
+        (cache_folder / name).touch()
+    relaxkit.compile(adder(2))
+    assert open_to_others() == {"notes.txt"}
 
 
 def test_a_folder_that_cannot_be_written(builds, cache_folder):

@@ -142,7 +142,9 @@ def run_nvcc(source: str, arch: str) -> tuple[bytes, str]:
         with tempfile.TemporaryDirectory(prefix="relaxkit-") as folder:
             Path(folder, "kernels.cu").write_text(source)
             command = [nvcc, "-w", "-cubin", f"-arch={arch}", "--resource-usage", "kernels.cu"]
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+            result = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", umask=0o077
+            )
             if result.returncode == 0:
                 return Path(folder, "kernels.cubin").read_bytes(), result.stderr
     except OSError as error:
