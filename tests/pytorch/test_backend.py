@@ -23,7 +23,7 @@ def test_it_follows_sizes_and_weights(freeze):
             x = torch.randn(rows, 48)
             assert_same(fast(x), net(x))
         assert [len(model.inputs) for model in watch.models] == [1 if freeze else 7]
-        (net[0].weight if freeze else net[0].weight.data).mul_(-2)
+        net[0].weight.data.mul_(-2)
         assert_same(fast(x), net(x))
 
 

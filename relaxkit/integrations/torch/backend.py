@@ -40,7 +40,7 @@ def _settings(
     if mode not in _MODES:
         raise RelaxkitError(f"mode must be one of {', '.join(map(str, _MODES))}, not {mode!r}")
     options = dict(given)
-    freeze, strict = options.pop("freeze", False), options.pop("strict", False)
+    freeze, strict = options.pop("freeze", None), options.pop("strict", False)
     _, *parameters = inspect.signature(model.compile).parameters.values()
     defaults = {parameter.name: parameter.default for parameter in parameters}
     if unknown := options.keys() - defaults.keys():
@@ -57,7 +57,7 @@ def _settings(
     checked.on(options["device"])
     passes = {"disable": checked.disable, "extra_passes": checked.extra_passes}
     relaxkit.get_pipeline(resolve_target(checked.target), **checked.for_pipeline)
-    return Settings(bool(freeze), bool(strict), options | passes)
+    return Settings(None if freeze is None else bool(freeze), bool(strict), options | passes)
 
 
 @interrupts.kept()
@@ -71,8 +71,8 @@ def compile_graph(
 
     What relaxkit cannot compile runs in PyTorch, with a warning; with `strict` it is an error.
 
-    Weights are read on every call. With `freeze` they are packed once, which is faster; the model is
-    then compiled again after a change to them, unless that was made through `.data`.
+    Weights on the CPU are packed once, if memory allows. `freeze=True` packs all of them, and `freeze=False`
+    none. In each case a call uses the values that they have then.
     """
     try:
         settings = _settings(

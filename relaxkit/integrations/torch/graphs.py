@@ -1,25 +1,23 @@
 """Runs one functional ATen graph: in relaxkit as far as it can, and in PyTorch for the rest."""
 
 import functools
-import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import CompileContext, TracingContext
+from torch._guards import CompileContext
 
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.frontend.aten import terms, traced
+from relaxkit.frontend.aten import traced
 from relaxkit.frontend.aten.translation import Translation, stored
 from relaxkit.frontend.aten.writer import Writer
 from relaxkit.integrations.torch import freezing, pieces
 from relaxkit.integrations.torch.partition import computes, is_left_to_pytorch, partition, with_consequences
 
-_PROGRAMS_KEPT = 16
 # For each frame that Dynamo compiles, what has been said about it. New sizes bring new graphs of one frame.
 _warned: dict[Any, set[str]] = defaultdict(set)
 
@@ -28,7 +26,7 @@ _warned: dict[Any, set[str]] = defaultdict(set)
 class Settings:
     """`options` are for `relaxkit.compile`."""
 
-    freeze: bool
+    freeze: bool | None
     strict: bool
     options: Mapping[str, Any]
 
@@ -56,29 +54,18 @@ class Graph:
     _boxed_call = True
 
     def __init__(self, module: fx.GraphModule, settings: Settings, reporter: Reporter) -> None:
-        self._settings, self._reporter, self._lock = settings, reporter, threading.Lock()
+        self._settings, self._reporter = settings, reporter
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._translation = Translation(module)
         self._refused = self._translation.refused | ({} if settings.strict else _with_many_ties(module))
-        self._weights = _places_of_weights(self._inputs) if settings.freeze else []
-        self._programs: list[tuple[freezing.Snapshot, Callable[..., Any]]] = []
+        places = freezing.packable_places(self._inputs, settings.freeze)
+        self._programs = freezing.Programs(places, self._compile, bool(settings.freeze))
 
     def __call__(self, arguments: list[Any]) -> Any:
-        weights = [arguments[place] for place in self._weights]
-        for snapshot, program in self._programs:
-            if snapshot.is_of(weights) and snapshot.is_current():
-                return program(*arguments)
-        with self._lock:
-            self._weights = [place for place in self._weights if freezing.can_watch(arguments[place])]
-            watched = [arguments[place] for place in self._weights]
-            program = self._compile({self._inputs[place]: arguments[place] for place in self._weights})
-            others = [entry for entry in self._programs if not entry[0].is_of(weights)]
-            kept = others[: _PROGRAMS_KEPT - 1] if len(watched) == len(weights) else []
-            self._programs = [(freezing.Snapshot(watched), program), *kept]
-        return program(*arguments)
+        return self._programs.for_call(arguments)(*arguments)
 
-    def _compile(self, frozen: Mapping[fx.Node, torch.Tensor]) -> Callable[..., Any]:
-        weights = {node: stored(tensor) for node, tensor in frozen.items()}
+    def _compile(self, packed: Mapping[int, torch.Tensor]) -> freezing.Program:
+        weights = {self._inputs[place]: stored(tensor) for place, tensor in packed.items()}
         compiled: dict[Any, Any] = {}
 
         def compile_piece(refused: Mapping[fx.Node, str], nodes: set[fx.Node], results: list[fx.Node]) -> Any:
@@ -126,16 +113,3 @@ def _with_many_ties(module: fx.GraphModule) -> dict[fx.Node, str]:
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.topk.default)
         if not traced.value(node)[0].is_floating_point() and any(u.args[1] and u.users for u in node.users)
     }
-
-
-def _places_of_weights(inputs: list[fx.Node]) -> list[int]:
-    """The parameters and buffers, less those that the graph itself changes."""
-    metadata = TracingContext.get().fw_metadata
-    return [
-        place
-        for place in metadata.static_input_indices
-        if isinstance(value := traced.value(inputs[place]), torch.Tensor)
-        and (value.dtype in terms.TYPES and value.layout == torch.strided)
-        and value.device.type in traced.DEVICE_TYPES
-        and not metadata.input_info[place].mutates_data
-    ]
