@@ -14,6 +14,7 @@ from relaxkit.api import programs
 from relaxkit.api.draws import Draws, check_seed
 from relaxkit.api.programs import Compiled
 from relaxkit.api.variants import Variants
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.compiler.options import Options
@@ -102,6 +103,7 @@ class Model:
     def _overrides_a_default(self, inputs: Any) -> bool:
         return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
 
+    @interrupts.kept()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .rkx file. It appears whole or not at all."""
         if (code := self._variants.first().archive.manifest.program) and code.link_error:
@@ -124,6 +126,7 @@ class Model:
         fields: dict[str, Any] = first.fields | {"source": own.fields["source"], "files": {}}
         rkx.write(file, fields, ((name, archive.read(name)) for name, archive in homes.items()))
 
+    @interrupts.kept()
     def __reduce__(self) -> tuple[Any, ...]:
         content = io.BytesIO()
         self._write(content)
@@ -147,6 +150,7 @@ def _with_lists(arrays: list[np.ndarray], specs: Sequence[TensorSpec]) -> list[A
     return [split(next(rest), next(rest)) if spec.kind == "sequence" else next(rest) for spec in specs]
 
 
+@interrupts.kept()
 def compile(
     source: Any,
     target: Any = None,
@@ -184,6 +188,7 @@ def compile(
     return Model(compiled, options, threads, cache, seed)
 
 
+@interrupts.kept()
 def load(
     path: str | os.PathLike[str],
     threads: int | None = None,
@@ -204,6 +209,7 @@ def load(
     return _open(Archive.open(path), check_threads(threads), cache, extra_passes, check_seed(seed), device)
 
 
+@interrupts.kept()
 def compile_or_load(source: Any, threads: int | None = None, cache: bool = True, **options: Any) -> Model:
     """Load `source` if it is a saved model, and otherwise compile it with `options`."""
     if rkx.is_archive(source):
@@ -211,6 +217,7 @@ def compile_or_load(source: Any, threads: int | None = None, cache: bool = True,
     return compile(source, threads=threads, cache=cache, **options)
 
 
+@interrupts.kept()
 def _unpickle(
     content: bytes, threads: int | None, use_cache: bool, seed: int | None = None, gpu: int = 0
 ) -> Model:

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from relaxkit.base import interrupts
+
 _QUIET_SECONDS, _REDRAW_SECONDS = 2.0, 0.25
 _log = logging.getLogger("relaxkit")
 # The terminal has one line for this, and the first to ask gets it.
@@ -33,7 +35,8 @@ def show(text: str) -> None:
 def stage(text: str) -> Iterator[None]:
     show(text)
     start = time.perf_counter()
-    yield
+    with interrupts.kept():  # A swallowed exception does not wait for the whole compile.
+        yield
     _log.info("%s took %.2f s", text, time.perf_counter() - start)
 
 

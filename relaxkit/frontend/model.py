@@ -102,6 +102,7 @@ class OnnxModel:
             raise
 
 
+@interrupts.kept()
 def read_model(source: OnnxInput) -> OnnxModel:
     """Read a file, its bytes or a ModelProto. External data is read only when the model is imported."""
     if isinstance(source, onnx.ModelProto):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from relaxkit.base import tensors
+from relaxkit.base import interrupts, tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec, check_names, check_shape, numpy_dtype
 from relaxkit.runtime.gpu import cudart
@@ -41,7 +41,8 @@ def _from_dlpack(value: Any) -> Any:
         value = value.resolve_neg()
     try:
         return np.from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError):  # It is on a GPU, or has a dtype that NumPy lacks.
+    except (BufferError, RuntimeError, TypeError) as error:  # It is on a GPU, or NumPy lacks its dtype.
+        interrupts.let_through(error)
         value = value.contiguous() if hasattr(value, "contiguous") else value
         kind, index = value.__dlpack_device__()
         if kind == tvm_ffi.DLDeviceType.kDLCUDA:
@@ -65,6 +66,7 @@ def to_array(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> Any:
         else:
             value = _from_python(spec, value, dtype)
     except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+        interrupts.let_through(error)
         raise RelaxkitError(
             f"input {spec.name!r}: expected an array, got a {type(value).__name__} that is not one ({error})"
         ) from error

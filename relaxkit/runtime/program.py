@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from relaxkit.base import cpu, tensors
+from relaxkit.base import cpu, interrupts, tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import format_shape, numpy_dtype
 from relaxkit.base.workers import side_by_side
@@ -79,14 +79,16 @@ def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterabl
     return f"{message} (inputs: {listed})" if shapes else message
 
 
-def _is_from_a_signal(error: Exception) -> bool:
-    """Whether a signal's handler raised it during a run. Every other error has been through TVM."""
-    return not hasattr(error, "__tvm_ffi_error__")
+def _may_call_python(executable: Any) -> bool:
+    """Whether it calls a registered function that is not the VM's own. A handler may run inside that."""
+    names = executable["stats"]().rpartition("): [")[2].rstrip("]\n").split(", ")
+    return any(tvm_ffi.get_global_func(name, True) for name in names if not name.startswith("vm.builtin."))
 
 
 class Program:
     """One compilation of a model. Concurrent calls each get a VM; they share the code and weights."""
 
+    @interrupts.kept()
     def __init__(
         self,
         archive: Archive,
@@ -119,6 +121,8 @@ class Program:
                 jit if jit is not None else native.load_executable(archive.read("code"), support)
             )
         self._call = support.run if support else threads.run_on_stock_pool
+        if _may_call_python(self._executable):
+            self._call = interrupts.kept()(self._call)
         self.can_stop = support is not None
         self._pooled_shapes: set[Any] | None = None if support else set()
         self._threads, self._cores = thread_count, threads.available_cores()
@@ -142,6 +146,7 @@ class Program:
         )
         return vm
 
+    @interrupts.kept()
     def _new_caller(self) -> tuple[Any, ...]:
         try:
             with native.lock:  # An unlinked executable is compiled by its first VM.
@@ -154,7 +159,8 @@ class Program:
         """Check the inputs and return the outputs, which share memory with nothing else."""
         try:
             caller = self._idle.pop()
-        except IndexError:
+        except IndexError as error:
+            interrupts.let_through(error)
             caller = self._new_caller()
         threads.calls.running.add(call := object())
         try:
@@ -181,7 +187,7 @@ class Program:
         try:
             result = self._call(self._threads, self._cores, *functions, *arguments, self._weight_tuple)
         except Exception as error:
-            if self.can_stop and _is_from_a_signal(error):
+            if self.can_stop and not hasattr(error, "__tvm_ffi_error__"):  # Only a handler's bypasses TVM.
                 raise
             raise self._failure(error, arguments) from error
         if not self._all_plain:
@@ -192,6 +198,7 @@ class Program:
         return arrays
 
     def _failure(self, error: Exception, arguments: list[Any]) -> RelaxkitError:
+        interrupts.let_through(error)
         return RelaxkitError(_describe_failure(error, (spec.name for spec in self.inputs), arguments))
 
     @staticmethod

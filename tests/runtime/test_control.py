@@ -1,17 +1,22 @@
 """Calls can be stopped and cannot stop others, and a fault of the machine is an error."""
 
 import os
+import pkgutil
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 
 import numpy as np
 import pytest
+import tvm
+from tvm import relax
 
 import relaxkit
 from relaxkit.base import memory
 from relaxkit.cli import main
+from relaxkit.runtime import native
 from relaxkit.storage import cache
 from relaxkit.storage.archive import Archive
 from tests.support import close, onnx_model, rand
@@ -90,6 +95,77 @@ def test_signals_arrive_in_a_run_and_in_a_compile(looping):
     assert python(SIGNALS) == ["KeyboardInterrupt", "ZeroDivisionError", "KeyboardInterrupt", "1", "True"]
 
 
+@pytest.fixture(params=[SystemExit, TimeoutError, RuntimeError, ValueError])
+def raised(request):
+    """What the handler of SIGUSR1 raises. relaxkit catches such errors of its own in many places."""
+
+    def handler(*_):
+        raise error
+
+    error, before = request.param("from the handler"), signal.signal(signal.SIGUSR1, handler)
+    yield error
+    assert signal.signal(signal.SIGUSR1, before) is handler
+
+
+def signalling(function):
+    return lambda *args, **options: signal.raise_signal(signal.SIGUSR1) or function(*args, **options)
+
+
+@pytest.mark.sample(6)
+@pytest.mark.parametrize(
+    "place",
+    [
+        "relaxkit.compiler.sources.origins.side_by_side",
+        "relaxkit.storage.cache.folder",
+        "relaxkit.frontend.importer.import_model",
+        "relaxkit.compiler.driver._HeadStart.kernel",
+        "relaxkit.compiler.link.subprocess.run",
+        "relaxkit.storage.cache.make_room",
+        "relaxkit.runtime.native._load",
+    ],
+)
+def test_a_handler_s_exception_ends_a_compile(place, raised, cache_folder, tmp_path, monkeypatch):
+    (path := tmp_path / "m.onnx").write_bytes(SMALL.SerializeToString())
+    with monkeypatch.context() as patch, pytest.raises(type(raised)) as caught:
+        patch.setattr(place, signalling(pkgutil.resolve_name(place)))
+        relaxkit.InferenceSession(path)
+    assert caught.value is raised
+    close(relaxkit.compile(path).run({"x": rand(3, 64)})[0], rand(3, 64) @ rand(64, 64))
+
+
+def test_a_handler_s_exception_ends_a_run_while_an_input_is_read(raised, looping):
+    class Slow:
+        __array__ = signalling(lambda *_, **__: rand(512, 128))
+
+    with pytest.raises(type(raised)) as caught:
+        looping.run(feed(1) | {"x": Slow()})
+    assert caught.value is raised
+
+
+@pytest.fixture(scope="module")
+def outer_sum():
+    return relaxkit.compile(onnx_model("(float[N,1] x) => (float[N,N] y) { t = Transpose(x) y = Add(x, t) }"))
+
+
+def test_a_handler_s_exception_ends_a_run_while_the_heap_grows(raised, outer_sum, monkeypatch):
+    native.Support.loaded().trim()
+    monkeypatch.setattr(memory, "cgroups", signalling(memory.cgroups))
+    with pytest.raises(type(raised)) as caught:
+        outer_sum.run({"x": rand(3000, 1)})
+    assert caught.value is raised
+
+
+def test_a_handler_s_exception_ends_a_run_inside_a_python_function(raised):
+    tvm.register_global_func("tests.signalling", signalling(lambda x: x), override=True)
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([2], "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(builder.emit(relax.call_pure_packed("tests.signalling", x, ty_args=x.ty)))
+    model = relaxkit.compile(builder.get())
+    with pytest.raises(type(raised)) as caught:
+        model.run({"x": rand(2)})
+    assert caught.value is raised
+
+
 def test_an_endless_call_shares_the_cores(looping):
     from relaxkit.runtime import stopping
 
@@ -143,10 +219,7 @@ def test_a_model_runs_where_no_file_can_be_written(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_what_cannot_fit_in_the_cgroup_is_refused(version, tmp_path, monkeypatch):
-    model = relaxkit.compile(
-        onnx_model("(float[N,1] x) => (float[N,N] y) { t = Transpose(x)  y = Add(x, t) }")
-    )
+def test_what_cannot_fit_in_the_cgroup_is_refused(version, outer_sum, tmp_path, monkeypatch):
     folder = tmp_path / "sys/fs/cgroup" / ("memory" if version == 1 else "")
     for path, text in {
         tmp_path / "proc/self/cgroup": "4:memory:/a" if version == 1 else "0::/a",
@@ -158,8 +231,8 @@ def test_what_cannot_fit_in_the_cgroup_is_refused(version, tmp_path, monkeypatch
     monkeypatch.setattr(memory, "ROOT", tmp_path)
     assert memory.room() == 100 << 20
     with pytest.raises(relaxkit.RelaxkitError, match="available memory"):
-        model.run({"x": rand(20_000, 1)})
-    assert model.run({"x": rand(3000, 1)})[0].shape == (3000, 3000)
+        outer_sum.run({"x": rand(20_000, 1)})
+    assert outer_sum.run({"x": rand(3000, 1)})[0].shape == (3000, 3000)
 
 
 LIMITS = """

@@ -113,12 +113,26 @@ static Storage* first_fit(size_t bytes) {
 /* Python gives the function that says how many more bytes the process can touch. */
 void relaxkit_limit(double (*function)(void)) { room = function; }
 
+static void* ask_python(void* answer) {
+  *(double*)answer = room();
+  return NULL;
+}
+
+/* On the main thread Python would run signal handlers too, and ctypes would drop what they raise. */
+static double room_from_another_thread(void) {
+  double answer;
+  pthread_t thread;
+  if (pthread_create(&thread, NULL, ask_python, &answer)) return room();
+  pthread_join(thread, NULL);
+  return answer;
+}
+
 /* Call it with the lock, which it lets go while Python runs. */
 static int has_room(size_t bytes) {
   if (!room || held + bytes <= granted + UNASKED) return 1;
   size_t growth = held + bytes - (granted > held ? granted : held);
   pthread_mutex_unlock(&lock);
-  int fits = (double)(growth + UNASKED) <= room();
+  int fits = (double)(growth + UNASKED) <= room_from_another_thread();
   pthread_mutex_lock(&lock);
   if (fits) granted = held + bytes;
   return fits;

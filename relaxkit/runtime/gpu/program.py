@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from relaxkit.base import tensors
+from relaxkit.base import interrupts, tensors
 from relaxkit.runtime.gpu import FAULT, WORKSPACE, cudart
 from relaxkit.runtime.gpu.memory import Memory, Region
 from relaxkit.runtime.gpu.replay import Replays
@@ -81,7 +81,7 @@ class GpuProgram(Program):
             def work(stream: int) -> list[Any]:
                 _running.lane = lane
                 try:
-                    with tvm_ffi.use_raw_stream(self.device, stream):
+                    with interrupts.kept(), tvm_ffi.use_raw_stream(self.device, stream):
                         return flatten(main(*arguments, self._weight_tuple))
                 finally:
                     _running.lane = None

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from relaxkit.base import interrupts
 from relaxkit.runtime.gpu import cudart
 
 _KEPT = 64
@@ -32,6 +33,7 @@ class Replays:
             try:
                 known = cudart.Graph(work)
             except Exception as error:  # A fault of the call's own comes again below.
+                interrupts.let_through(error)
                 logging.getLogger("relaxkit").info("no CUDA graph was recorded: %s", error)
         self._calls[key] = known
         if len(self._calls) > _KEPT:
