@@ -1,4 +1,4 @@
-"""The error that users catch."""
+"""The error that users catch, and the kinds of it that a session tells apart."""
 
 
 def printable(text: object) -> str:
@@ -11,3 +11,19 @@ class RelaxkitError(Exception):
 
     def __str__(self) -> str:
         return "\n".join(map(printable, super().__str__().split("\n")))
+
+
+class NotAModel(RelaxkitError):
+    """A file, or its bytes, cannot be parsed."""
+
+
+class MissingInput(RelaxkitError):
+    """A call lacks an input that has no default."""
+
+
+class BadArgument(RelaxkitError):
+    """A call has an unknown name, or an input of the wrong dtype or shape."""
+
+
+class NotAnArray(RelaxkitError):
+    """An input is a Python object that cannot become an array of the input's dtype."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relaxkit.base.errors import RelaxkitError, printable
+from relaxkit.base.errors import BadArgument, MissingInput, RelaxkitError, printable
 
 Dimension = int | str | None
 # The last input of a program that draws random numbers: uint64 [seed, how many calls came before].
@@ -71,7 +71,8 @@ def check_names(inputs: Any, required: Sequence[str], optional: Sequence[str] = 
         if names
     ]
     if problems:
-        raise RelaxkitError(f"{' and '.join(problems)}: expected {list(required)}, got {list(inputs)}")
+        kind = MissingInput if missing else BadArgument
+        raise kind(f"{' and '.join(problems)}: expected {list(required)}, got {list(inputs)}")
 
 
 def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[int, str]] | None) -> None:
@@ -82,7 +83,7 @@ def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[i
     if spec.shape is None:
         return
     if len(shape) != len(spec.shape):
-        raise RelaxkitError(
+        raise BadArgument(
             f"input {spec.name!r}: expected rank {len(spec.shape)} {format_shape(spec.shape)}, "
             f"got rank {len(shape)} {format_shape(shape)}"
         )
@@ -95,7 +96,7 @@ def check_shape(spec: TensorSpec, shape: Sequence[int], bound: dict[str, tuple[i
                     f"{setter!r}, got {size} in shape {format_shape(shape)}"
                 )
         elif expected is not None and expected != size:
-            raise RelaxkitError(
+            raise BadArgument(
                 f"input {spec.name!r}: expected size {expected} on axis {axis} of "
                 f"{format_shape(spec.shape)}, got {size} in shape {format_shape(shape)}"
             )

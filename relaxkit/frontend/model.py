@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 
 from relaxkit import _moved
 from relaxkit.base import interrupts
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import NotAModel, RelaxkitError
 from relaxkit.frontend import graphs, tensors
-from relaxkit.frontend.errors import Invalid, expect
+from relaxkit.frontend.errors import Unsupported, expect
 
 if TYPE_CHECKING:
     import tvm
@@ -24,6 +24,8 @@ OnnxInput = str | os.PathLike[str] | bytes | onnx.ModelProto
 
 # What exporters write for a dimension that has no name; two of these need not be equal.
 _NO_NAME = ("", "?", "-1", "None")
+# The identifier of ONNX Runtime's flatbuffer, and its place.
+_ORT_FORMAT, _ORT_FORMAT_AT = b"ORTM", 4
 
 
 @dataclass(frozen=True)
@@ -110,12 +112,18 @@ def read_model(source: OnnxInput) -> OnnxModel:
     if not isinstance(source, str | os.PathLike | bytes):
         raise RelaxkitError(f"expected the path of an ONNX file or a ModelProto, got {type(source).__name__}")
     path = None if isinstance(source, bytes) else Path(source).absolute()
+    content = source if isinstance(source, bytes) else b""
     try:
-        proto = onnx.ModelProto.FromString(path.read_bytes() if path else source)
+        proto = onnx.ModelProto.FromString(content := path.read_bytes() if path else content)
     except OSError as error:
         raise RelaxkitError(f"cannot read {path}: {error.strerror}") from None
     except (DecodeError, ValueError) as error:
-        raise Invalid(f"{path or 'the data'} is not an ONNX model: {error}") from None
+        if content.startswith(_ORT_FORMAT, _ORT_FORMAT_AT):
+            raise Unsupported(
+                f"{path or 'the data'} is in ONNX Runtime's own ORT format (.ort), which relaxkit does not "
+                "read: use the .onnx file that it was converted from"
+            ) from None
+        raise NotAModel(f"{path or 'the data'} is not an ONNX model: {error}") from None
     return OnnxModel(proto, path)
 
 

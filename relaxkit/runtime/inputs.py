@@ -7,7 +7,7 @@ import numpy as np
 import tvm_ffi
 
 from relaxkit.base import interrupts, tensors
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import BadArgument, NotAnArray, RelaxkitError
 from relaxkit.base.signature import TensorSpec, check_names, check_shape, numpy_dtype
 from relaxkit.runtime.gpu import cudart
 from relaxkit.runtime.gpu.memory import to_host
@@ -17,8 +17,8 @@ _DEFAULT_CUDA_STREAM = 1  # As DLPack numbers it.
 _KINDS_THAT_FIT = {"b": "b", "i": "biu", "u": "biu"}
 
 
-def _wrong_dtype(spec: TensorSpec, got: object) -> RelaxkitError:
-    return RelaxkitError(f"input {spec.name!r}: expected dtype {spec.dtype}, got {got}")
+def _wrong_dtype(spec: TensorSpec, got: object, kind: type[RelaxkitError] = BadArgument) -> RelaxkitError:
+    return kind(f"input {spec.name!r}: expected dtype {spec.dtype}, got {got}")
 
 
 def _from_python(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> np.ndarray:
@@ -27,10 +27,12 @@ def _from_python(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> np.nda
     if dtype is None:
         return array
     if array.size and array.dtype.kind not in _KINDS_THAT_FIT.get(dtype.kind, "biuf"):
-        raise _wrong_dtype(spec, f"a {type(value).__name__} of {array.dtype}")
+        raise _wrong_dtype(spec, f"a {type(value).__name__} of {array.dtype}", NotAnArray)
     converted = array.astype(dtype)
     if dtype.kind in "iu" and not np.array_equal(converted, array):
-        raise _wrong_dtype(spec, f"values from {array.min()} to {array.max()}, which do not fit it")
+        raise _wrong_dtype(
+            spec, f"values from {array.min()} to {array.max()}, which do not fit it", NotAnArray
+        )
     return converted
 
 
@@ -67,7 +69,7 @@ def to_array(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> Any:
             value = _from_python(spec, value, dtype)
     except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
         interrupts.let_through(error)
-        raise RelaxkitError(
+        raise NotAnArray(
             f"input {spec.name!r}: expected an array, got a {type(value).__name__} that is not one ({error})"
         ) from error
     if isinstance(value, tvm_ffi.Tensor):

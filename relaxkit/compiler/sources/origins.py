@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from relaxkit.base import interrupts
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import NotAModel, RelaxkitError
 from relaxkit.base.tensors import aligned_bytes
 from relaxkit.base.tvm_import import import_tvm
 from relaxkit.base.workers import side_by_side
@@ -60,7 +60,7 @@ def file_digest(path: Path) -> str:
     try:
         starts = range(0, path.stat().st_size, _PART_BYTES)
         if not path.is_file():
-            raise RelaxkitError(f"cannot read {path}: it is not a file")
+            raise NotAModel(f"cannot read {path}: it is not a file")
         return recipes.digest(b"".join(side_by_side(part, starts)))
     except (OSError, ValueError) as error:
         raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
