@@ -90,7 +90,8 @@ def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
     try:
         module = _with_names_as_hints(model, imports)
         found = iter(calling.signature_of(module)[1])
-        outputs = [_completed(said, found) for said in outputs]
+        of_inputs = {dim for info in model.inputs for dim in info.shape or () if isinstance(dim, str)}
+        outputs = [_completed(said, found, of_inputs) for said in outputs]
     except frontend.NeedsSpecializing as error:
         needs = Needs(sorted(error.values), sorted(error.shapes), str(error))
     interface = Interface(
@@ -124,14 +125,21 @@ def _with_names_as_hints(model: Any, imports: Mapping[str, Any]) -> tvm.IRModule
         raise
 
 
-def _completed(said: TensorSpec, results: Iterator[TensorSpec]) -> TensorSpec:
-    """What the file leaves unsaid about an output, the importer has worked out; also a width with a name."""
+def _completed(said: TensorSpec, results: Iterator[TensorSpec], of_inputs: set[str]) -> TensorSpec:
+    """What the file leaves unsaid about an output, the importer has worked out; also a size with a name.
+
+    A name `of_inputs` stays, as its size may be assumed for a broadcast; but generation needs the width.
+    """
     found = next(results)
     if said.kind == "sequence":
         next(results)
     shape = found.shape if said.shape is None and said.kind == "tensor" else said.shape
-    if said.kind == "tensor" and shape and found.shape and isinstance(found.shape[-1], int):
-        shape = (*shape[:-1], shape[-1] if isinstance(shape[-1], int) else found.shape[-1])
+    if said.kind == "tensor" and shape and found.shape and len(shape) == len(found.shape):
+        kept = [isinstance(dim, int) or dim in of_inputs for dim in shape[:-1]] + [isinstance(shape[-1], int)]
+        shape = tuple(
+            size if isinstance(size, int) and not is_kept else dim
+            for dim, size, is_kept in zip(shape, found.shape, kept, strict=True)
+        )
     return dataclasses.replace(said, dtype=said.dtype or found.dtype, shape=shape)
 
 

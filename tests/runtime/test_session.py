@@ -8,12 +8,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf, NoSuchFile
 
 import relaxkit
-from tests.runtime.models import encoder, feed
+from tests.runtime.models import encoder, expected, feed
 from tests.support import close, onnx_model, rand
 
 W = rand(64, 64)
+KINDS = (relaxkit.InferenceSession, onnxruntime.InferenceSession)
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +29,8 @@ def sessions():
     onnx.helper.set_model_props(proto, {"labels": "a\nb"})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 3
-    kinds = (relaxkit.InferenceSession, onnxruntime.InferenceSession)
     return [
-        kind(proto.SerializeToString(), options, providers=[("CPUExecutionProvider", {})]) for kind in kinds
+        kind(proto.SerializeToString(), options, providers=[("CPUExecutionProvider", {})]) for kind in KINDS
     ]
 
 
@@ -148,13 +149,148 @@ def test_binding_reads_and_writes_the_callers_buffers(sessions):
         sessions[0].run_with_iobinding(binding)
 
 
+@pytest.mark.parametrize("in_a_buffer", [False, True])
+def test_a_fetched_output_follows_later_runs_until_it_is_bound_anew(sessions, in_a_buffer):
+    def use(session):
+        def run(seed):
+            for name, x in feed(3, seed).items():
+                binding.bind_cpu_input(name, x)
+            session.run_with_iobinding(binding)
+            return fetched and fetched.numpy().copy()
+
+        binding, fetched, out = session.io_binding(), None, np.zeros((3, 256), "float32")
+        binding.bind_output("y", *("cpu", 0, np.float32, out.shape, out.ctypes.data) * in_a_buffer)
+        run(0)
+        (fetched,) = binding.get_outputs()
+        seen = [fetched.numpy().copy(), run(1), run(2)]
+        assert binding.get_outputs()[0].data_ptr() == (out.ctypes.data if in_a_buffer else fetched.data_ptr())
+        binding.bind_output("y")
+        return [*seen, run(3), *binding.copy_outputs_to_cpu()]
+
+    ours, theirs = map(use, sessions)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert (ours[0] != ours[1]).any() and (ours[2] == ours[3]).all()
+
+
+def test_copies_and_outputs_of_another_shape_are_left_alone(sessions):
+    binding, kept = sessions[0].io_binding(), []
+    binding.bind_output("y")
+    for rows, seed in ((3, 0), (3, 1), (2, 2)):
+        for name, x in feed(rows, seed).items():
+            binding.bind_cpu_input(name, x)
+        sessions[0].run_with_iobinding(binding)
+        kept.append((binding.copy_outputs_to_cpu()[0], binding.get_outputs()[0]))
+    close(kept[0][0], expected(feed(3, 0)))
+    close(kept[1][1].numpy(), expected(feed(3, 1)))
+    close(kept[2][1].numpy(), expected(feed(2, 2)))
+
+
+def test_output_shapes_are_inferred():
+    source = onnx_model("""(float["a b", 2, ?] x) => (float[?,?,?] u, float[P,Q,R] v, float[] w, int64[] z,
+        float[?,?,?] c) { u = Neg(x)  v = Transpose<perm=[1,0,2]>(x)  w = Flatten<axis=0>(x)  z = Shape(x)
+        c = Concat<axis=1>(x, x) }""").SerializeToString()
+    ours, theirs = ([a.shape for a in kind(source).get_outputs()] for kind in KINDS)
+    assert ours == theirs == [["a b", 2, None], [2, "Q", "R"], [1, None], [3], ["a b", 4, None]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[N,64] x) => (float[N,64] y, float[N,64] z, float[] v) {y=Add(x, w) z=Neg(x) v=Abs(x)}",
+        "(float[N] x, float[M] u) => (float[?] y, float[?] z) { y = Add(x, u)  z = Neg(u) }",
+        "(float[N,4] x, int64[1] axes) => (float[] y, float[] z) { y = ReduceSum(x, axes)  z = Neg(x) }",
+        "(float[2,4] x) => (float[A,B] y) { s = Shape(x)  t = Transpose(x)  y = Reshape(t, s) }",
+        "(float[N,4] x) => (float[] y) { y = com.microsoft.Gelu(x) }",
+    ],
+)
+def test_output_shapes_hold_for_every_call(text):
+    proto = onnx_model(text, w=W)
+    proto.opset_import.add(domain="com.microsoft", version=1)
+    ours, theirs = ([a.shape for a in kind(proto.SerializeToString()).get_outputs()] for kind in KINDS)
+    assert ours == theirs
+
+
+def assert_same_clause(use, kinds):
+    """Returns relaxkit's error."""
+    with pytest.raises(Exception) as theirs:
+        use(kinds[1])
+    with pytest.raises(theirs.type) as ours:
+        use(kinds[0])
+    copy = pickle.loads(pickle.dumps(ours.value))
+    assert isinstance(copy, relaxkit.RelaxkitError) and (type(copy), str(copy)) == (
+        ours.type,
+        str(ours.value),
+    )
+    return ours.value
+
+
+def bound(session, inputs, *outputs):
+    binding = session.io_binding()
+    for name, x in inputs.items():
+        binding.bind_cpu_input(name, x)
+    for name in outputs:
+        binding.bind_output(name)
+    session.run_with_iobinding(binding)
+
+
+BAD_CALLS = {
+    "missing": lambda s: s.run(None, {}),
+    "missing and unknown output": lambda s: s.run(["z"], {}),
+    "missing, asynchronously": lambda s: s.run_async(None, {}, print, None),
+    "unknown input": lambda s: s.run(None, feed(1) | {"z": W}),
+    "unknown output": lambda s: s.run(["z"], feed(1)),
+    "one name": lambda s: s.run("y", feed(1)),
+    "dtype": lambda s: s.run(None, feed(1) | {"x": np.zeros((1, 256))}),
+    "rank": lambda s: s.run(None, feed(1) | {"x": W[0]}),
+    "size": lambda s: s.run(None, feed(1) | {"x": W[:1]}),
+    "text": lambda s: s.run(None, feed(1) | {"x": "a"}),
+    "ragged": lambda s: s.run(None, feed(1) | {"x": [[1], [1, 2]]}),
+    "index": lambda s: s.run(None, feed(1) | {"token.ids": np.array([1000])}),
+    "provider": lambda s: type(s)(encoder().SerializeToString(), providers=[3], enable_fallback=0),
+    "bound name": lambda s: bound(s, {"z": W}, "y"),
+    "bound size": lambda s: bound(s, feed(1) | {"x": W[:1]}, "y"),
+    "nothing bound": lambda s: bound(s, feed(1)),
+}
+
+
+@pytest.mark.parametrize("call", BAD_CALLS)
+def test_a_bad_call_is_caught_as_onnx_runtime_s_is(sessions, call):
+    error = assert_same_clause(BAD_CALLS[call], sessions)
+    assert isinstance(error, ValueError) == call.startswith(("missing", "provider"))
+
+
+@pytest.mark.parametrize("body", ["Nope(x)", "Neg(z)", "Neg(x, x)", "MatMul(x, w)"])
+def test_a_bad_model_is_caught_as_onnx_runtime_s_is(body):
+    source = onnx_model(f"(float[3] x) => (float[?] y) {{ y = {body} }}", w=W).SerializeToString()
+    error = assert_same_clause(lambda kind: kind(source), KINDS)
+    assert not isinstance(error, InvalidProtobuf | NoSuchFile)
+
+
+@pytest.mark.parametrize("options", [None, onnxruntime.SessionOptions()])
+@pytest.mark.parametrize("name", ["missing", "junk", "empty", ".", b"junk junk", 3])
+def test_a_bad_file_is_caught_as_onnx_runtime_s_is(name, options, tmp_path):
+    (tmp_path / "junk").write_text("junk junk")
+    (tmp_path / "empty").touch()
+    assert_same_clause(lambda kind: kind(tmp_path / name if isinstance(name, str) else name, options), KINDS)
+
+
+def test_an_ort_file_is_called_by_its_name(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path := tmp_path / "model.ort")
+    onnxruntime.InferenceSession(encoder().SerializeToString(), options)
+    for source in (path, path.read_bytes()):
+        for opening in (relaxkit.compile, lambda source: relaxkit.InferenceSession(source, options)):
+            with pytest.raises(relaxkit.RelaxkitError, match=r"ORT format.*use the \.onnx file"):
+                opening(source)
+
+
 def test_run_async_reports_results_and_errors(sessions):
     ended = queue.Queue()
-    for data, inputs in (("good", feed(2)), ("bad", {})):
+    for data, inputs in (("good", feed(2)), ("bad", feed(2) | {"z": W})):
         sessions[0].run_async(["y"], inputs, lambda *arguments: ended.put(arguments), data)
     results = {data: (outputs, error) for outputs, data, error in (ended.get(timeout=60) for _ in "12")}
     np.testing.assert_array_equal(results["good"][0][0], sessions[0].run(["y"], feed(2))[0])
-    assert results["good"][1] == "" and "missing input" in results["bad"][1]
+    assert results["good"][1] == "" and "unknown input" in results["bad"][1]
 
 
 def test_terminate_ends_a_call_that_is_under_way():

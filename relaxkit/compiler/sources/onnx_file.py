@@ -41,19 +41,19 @@ class _Field:
     end: int
 
 
-def skim(path: Path) -> Skimmed | None:
+def skim(path: Path, with_data: bool = True) -> Skimmed | None:
     """None for a file that is not well formed: protobuf then says what is wrong."""
     try:
         with path.open("rb") as file:
-            reader = _Reader(file)
+            reader = _Reader(file, with_data)
             return Skimmed(reader.message(0, path.stat().st_size, [_GRAPH, _INITIALIZER]), reader.tensors)
     except (OSError, ValueError, LookupError):
         return None
 
 
 class _Reader:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes], with_data: bool) -> None:
+        self._file, self._with_data = file, with_data
         self.tensors: dict[str, np.ndarray] = {}
 
     def message(self, start: int, end: int, way: list[int]) -> bytes:
@@ -74,13 +74,16 @@ class _Reader:
         plain = raw and raw.number == _RAW_DATA and not next(others, None)
         if not (plain and raw and raw.content and raw.end - raw.content >= WEIGHT_BYTES):
             return self._bytes(start, end)
+        description = self._bytes(start, raw.start) + self._bytes(raw.end, end)
+        if not self._with_data:
+            return description
         data = tensors.aligned_bytes(raw.end - raw.content)
         self._file.seek(raw.content)
         if self._file.readinto(data) != len(data):  # type: ignore[attr-defined]
             raise ValueError("the file is cut short")
         self.tensors[name := digest(data)] = data
         entry = _sized(_KEY, NAMED.encode()) + _sized(_VALUE, name.encode())
-        return self._bytes(start, raw.start) + self._bytes(raw.end, end) + _sized(_EXTERNAL_DATA, entry)
+        return description + _sized(_EXTERNAL_DATA, entry)
 
     def _fields(self, start: int, end: int) -> Iterator[_Field]:
         while start < end:

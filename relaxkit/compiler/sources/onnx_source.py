@@ -12,29 +12,27 @@ from google.protobuf.message import DecodeError
 
 from relaxkit import frontend
 from relaxkit.base import tensors
-from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.sources.onnx_file import NAMED, Skimmed
 from relaxkit.compiler.sources.origins import Source, file_digest
-from relaxkit.frontend.tensors import dtype_name, external_file, to_array
-from relaxkit.frontend.values import FOLD_LIMIT
+from relaxkit.frontend.tensors import external_file, to_array
 from relaxkit.storage.recipes import WEIGHT_BYTES, digest
 
 _LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
-def _tensors_in(holder: Any) -> Iterator[onnx.TensorProto]:
-    """The dense tensors of a model, graph or function, at any depth."""
+def tensors_in(holder: Any) -> Iterator[tuple[str, onnx.TensorProto]]:
+    """The dense tensors of a model, graph or function, at any depth, each with its name as a value or ""."""
     if isinstance(holder, onnx.ModelProto):
-        for part in (holder.graph, *holder.functions):
-            yield from _tensors_in(part)
+        yield from tensors_in(holder.graph)
+        yield from (("", tensor) for function in holder.functions for _, tensor in tensors_in(function))
         return
-    yield from getattr(holder, "initializer", ())
+    yield from ((tensor.name, tensor) for tensor in getattr(holder, "initializer", ()))
     for node in holder.node:
         for attribute in node.attribute:
             if attribute.HasField("t"):
-                yield attribute.t
+                yield node.output[0] if node.op_type == "Constant" and node.output else "", attribute.t
             if attribute.HasField("g"):
-                yield from _tensors_in(attribute.g)
+                yield from tensors_in(attribute.g)
 
 
 def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
@@ -51,7 +49,13 @@ def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
 
 
 def take_apart(given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = None) -> Source:
-    """`skimmed` is what has already been read of a path."""
+    return source_of(*read_copy(given, skimmed))
+
+
+def read_copy(
+    given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = None
+) -> tuple[frontend.OnnxModel, dict[str, np.ndarray]]:
+    """A model that may be changed, and the tensors that it names. `skimmed` has been read of a path."""
     if isinstance(given, onnx.ModelProto):
         given, original = onnx.ModelProto(), given
         given.CopyFrom(original)
@@ -59,10 +63,13 @@ def take_apart(given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = 
     if skimmed and isinstance(given, Path):
         with contextlib.suppress(DecodeError):
             model = frontend.OnnxModel(onnx.ModelProto.FromString(skimmed.model), given.absolute())
-    model = model or frontend.read_model(given)
+    return model or frontend.read_model(given), dict(skimmed.tensors if skimmed else {})
+
+
+def source_of(model: frontend.OnnxModel, contents: dict[str, np.ndarray]) -> Source:
+    """Move the model's large tensors to `contents`, which has those that it names already."""
     files: dict[str, str] = {}
-    contents = dict(skimmed.tensors if skimmed else {})
-    for tensor in _tensors_in(model.proto):
+    for _, tensor in tensors_in(model.proto):
         if tensor.data_location == tensor.EXTERNAL:
             file = external_file(tensor, model.path)[0]
             location = [entry.value for entry in tensor.external_data if entry.key == "location"][-1]
@@ -76,33 +83,17 @@ def with_initializers(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) 
     """The source of a model whose initializers have no data yet. Protobuf could not hold over 2 GB."""
     contents: dict[str, np.ndarray] = {}
     for tensor in model.graph.initializer:
-        if len(data := arrays[tensor.name].tobytes()) >= WEIGHT_BYTES:
-            _set_aside(tensor, data, contents)
-        else:
-            tensor.raw_data = data
+        put_data(tensor, arrays[tensor.name].tobytes(), contents)
     return Source("onnx", model.SerializeToString(deterministic=True), contents)
 
 
-def initializer_names(graph: bytes) -> list[str]:
-    """At any depth of a source's graph."""
-    return list(dict.fromkeys(t.name for t in _tensors_in(onnx.ModelProto.FromString(graph)) if t.name))
-
-
-def with_replaced(source: Source, arrays: Mapping[str, np.ndarray]) -> Source:
-    """The source with other values for some initializers."""
-    model, contents = onnx.ModelProto.FromString(source.graph), dict(source.tensors)
-    for tensor in _tensors_in(model):
-        if tensor.name in arrays:
-            new = onnx.numpy_helper.from_array(arrays[tensor.name], tensor.name)
-            if (new.data_type, new.dims) != (tensor.data_type, tensor.dims):
-                raise RelaxkitError(
-                    f"initializer {tensor.name!r} is {dtype_name(tensor.data_type)} {list(tensor.dims)}, and "
-                    f"cannot be replaced by {dtype_name(new.data_type)} {list(new.dims)}"
-                )
-            tensor.CopyFrom(new)
-            if len(new.raw_data) >= WEIGHT_BYTES:
-                _set_aside(tensor, new.raw_data, contents)
-    return Source("onnx", model.SerializeToString(deterministic=True), contents)
+def put_data(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
+    """Give a tensor other raw data, which goes to a source's `contents` if it is large."""
+    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
+    if len(data) >= WEIGHT_BYTES:
+        _set_aside(tensor, data, contents)
+    else:
+        tensor.raw_data = data
 
 
 def _set_aside(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
@@ -117,6 +108,8 @@ def _stored_data(tensor: onnx.TensorProto, source: Source) -> np.ndarray | None:
 
 
 def put_together(source: Source) -> frontend.OnnxModel:
+    from relaxkit.frontend.values import FOLD_LIMIT  # It imports TVM's compiler.
+
     proto = onnx.ModelProto.FromString(source.graph)
     weights = {}
     for tensor in proto.graph.initializer:  # Most of a model's bytes can be used where they lie.
@@ -125,7 +118,7 @@ def put_together(source: Source) -> frontend.OnnxModel:
         if data is not None and plain and len(data) == 4 * count:
             weights[tensor.name] = tensors.reinterpret(tensors.borrow(data), tensor.dims, "float32")
             del tensor.external_data[-1]
-    for tensor in _tensors_in(proto):
+    for _, tensor in tensors_in(proto):
         if (data := _stored_data(tensor, source)) is not None:
             tensor.raw_data = data.tobytes()
             del tensor.external_data[-1]

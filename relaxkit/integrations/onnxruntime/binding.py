@@ -10,14 +10,19 @@ import tvm_ffi
 
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.integrations.onnxruntime import errors
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.gpu import cudart
 from relaxkit.runtime.gpu.memory import Region, tensor_at, to_host, write
 
 
+def _refusal(message: str) -> RelaxkitError:
+    return errors.make(message, "RuntimeError")
+
+
 def device_named(device_type: str, device_id: int) -> Any:
     if device_type not in ("cpu", "cuda"):
-        raise RelaxkitError(f"only memory on the cpu or on cuda can be bound, not on {device_type!r}")
+        raise _refusal(f"only memory on the cpu or on cuda can be bound, not on {device_type!r}")
     return tensors.CPU if device_type == "cpu" else DEVICES["cuda"].open(device_id)
 
 
@@ -35,7 +40,7 @@ def _memory(device: Any, element_type: Any, shape: Sequence[int], address: int) 
     if not (size := math.prod(shape) * dtype.itemsize):
         return moved_to(device, np.empty(shape, dtype))
     if not address or min(shape, default=0) < 0:
-        raise RelaxkitError(f"there is no buffer of shape {list(shape)} at the address {address}")
+        raise _refusal(f"there is no buffer of shape {list(shape)} at the address {address}")
     if device != tensors.CPU:
         return tensor_at(device, Region(address, shape, dtype.name))
     return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), dtype).reshape(shape)
@@ -59,7 +64,7 @@ def _on_gpu(value: Any) -> bool:
 def as_array(value: Any) -> Any:
     """An OrtValue's own memory, for as long as the caller keeps the value."""
     if not (hasattr(value, "is_tensor") and value.is_tensor()):
-        raise RelaxkitError(f"expected an OrtValue that holds a tensor, got {type(value).__name__}")
+        raise _refusal(f"expected an OrtValue that holds a tensor, got {type(value).__name__}")
     kind = value.device_name()
     device = device_named(kind, value.__dlpack_device__()[1] if kind == "cuda" else 0)
     return _memory(device, value.element_type(), value.shape(), value.data_ptr())
@@ -73,11 +78,23 @@ def as_ort_value(array: Any) -> Any:
     if _on_gpu(array):
         return onnxruntime.OrtValue.from_dlpack(array)
     if not isinstance(array, np.ndarray):
-        raise RelaxkitError("an output that is a sequence cannot be an OrtValue: use run")
+        raise _refusal("an output that is a sequence cannot be an OrtValue: use run")
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, element_type)
     as_array(value)[...] = array
     return value
+
+
+def _lent_as_ort_value(buffer: Any) -> Any:
+    """An OrtValue over the caller's own memory."""
+    import onnx
+    import onnxruntime
+
+    if _on_gpu(buffer) or buffer.dtype.isbuiltin == 1:
+        return (as_ort_value if _on_gpu(buffer) else onnxruntime.OrtValue.ortvalue_from_numpy)(buffer)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
+        buffer.view(f"u{buffer.itemsize}"), onnx.helper.np_dtype_to_tensor_dtype(buffer.dtype)
+    )
 
 
 def host_memory() -> Any:
@@ -98,7 +115,11 @@ def _described(value: Any) -> str:
 
 
 class IOBinding:
-    """Inputs are read where they lie, at each run. An output is copied to the caller's buffer, if any."""
+    """Inputs are read where they lie, at each run. An output is copied to the caller's buffer, if any.
+
+    As in ONNX Runtime, an OrtValue from `get_outputs` is the output's memory: later runs write to it, until
+    the output is bound anew or changes its shape.
+    """
 
     def __init__(self, session: Any) -> None:
         self._session = session
@@ -118,7 +139,7 @@ class IOBinding:
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         if name not in self._input_names:
-            raise RelaxkitError(f"cannot bind {name!r}: the inputs are {sorted(self._input_names)}")
+            raise _refusal(f"cannot bind {name!r}: the inputs are {sorted(self._input_names)}")
         self._inputs[name] = arr_on_cpu
         self._input_values.pop(name, None)
 
@@ -152,7 +173,7 @@ class IOBinding:
             self._bind_buffer(name, None)
             self._devices[name] = device
         elif element_type is None or shape is None:
-            raise RelaxkitError(f"the buffer for output {name!r} needs an element_type and a shape")
+            raise _refusal(f"the buffer for output {name!r} needs an element_type and a shape")
         else:
             self._bind_buffer(name, _memory(device, element_type, shape, buffer_ptr))
 
@@ -162,13 +183,13 @@ class IOBinding:
 
     def _bind_buffer(self, name: str, buffer: Any) -> None:
         if name not in self._output_names:
-            raise RelaxkitError(f"cannot bind {name!r}: the outputs are {sorted(self._output_names)}")
+            raise _refusal(f"cannot bind {name!r}: the outputs are {sorted(self._output_names)}")
         self._buffers[name] = self._results[name] = buffer
         self._output_values.pop(name, None)
 
     def _run(self, run_options: Any) -> None:
         if not self._buffers:
-            raise RelaxkitError("no output is bound")
+            raise _refusal("no output is bound")
         names = list(self._buffers)
         buffers = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
         devices = {name: self._devices[name] for name in names if name not in buffers}
@@ -177,7 +198,12 @@ class IOBinding:
         results = dict(zip(names, run(names, self._inputs, run_options), strict=True))
         for name, buffer in buffers.items():
             if (found := _described(results[name])) != (expected := _described(buffer)):
-                raise RelaxkitError(f"output {name!r} is {found}, and its buffer {expected}")
+                raise _refusal(f"output {name!r} is {found}, and its buffer {expected}")
+        for name in self._output_values.keys() - buffers.keys():
+            if _described(self._results[name]) == _described(results[name]):
+                buffers[name] = self._results[name]
+            else:
+                del self._output_values[name]
         for name, buffer in buffers.items():
             write(buffer, results[name])
         self._results = {
@@ -187,11 +213,17 @@ class IOBinding:
 
     def _outputs(self) -> dict[str, Any]:
         if missing := [name for name, result in self._results.items() if result is None]:
-            raise RelaxkitError(f"output {missing[0]!r} has no value before run_with_iobinding")
+            raise _refusal(f"output {missing[0]!r} has no value before run_with_iobinding")
         return self._results
 
     def get_outputs(self) -> list[Any]:
-        return [self._output_values.get(name) or as_ort_value(x) for name, x in self._outputs().items()]
+        for name, result in self._outputs().items():
+            if name not in self._output_values:
+                is_own = self._buffers[name] is None
+                value = self._output_values[name] = (as_ort_value if is_own else _lent_as_ort_value)(result)
+                if is_own and not _on_gpu(result):
+                    self._results[name] = as_array(value)
+        return [self._output_values[name] for name in self._results]
 
     def get_outputs_as_ortvaluevector(self) -> Any:
         from onnxruntime.capi._pybind_state import OrtValueVector

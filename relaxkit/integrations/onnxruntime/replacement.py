@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from relaxkit.api.draws import check_seed
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tensors import CPU
 from relaxkit.integrations.onnxruntime import binding, session
@@ -57,7 +58,8 @@ class SessionWithFallback(InferenceSession):
         except RelaxkitError as error:
             try:
                 outputs = (theirs := self._open_theirs()).run(output_names, input_feed, run_options)
-            except Exception:  # The call is at fault, not the model.
+            except Exception as failure:  # The call is at fault, not the model.
+                interrupts.let_through(failure)
                 raise error from None
             self._fall_back(theirs, error)
             return outputs

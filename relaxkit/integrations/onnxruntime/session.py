@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from relaxkit.api.model import compile_or_load
+from relaxkit.api.programs import require_same_passes
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import Dimension, TensorSpec
 from relaxkit.compiler.sources.origins import Source
-from relaxkit.integrations.onnxruntime import binding, session_options
+from relaxkit.integrations.onnxruntime import binding, errors
 from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import cuda
 from relaxkit.storage.archive import is_archive
@@ -57,10 +59,25 @@ def _node_args(specs: Sequence[TensorSpec]) -> list[NodeArg]:
     return list(map(_node_arg, specs))
 
 
+def _is_onnxruntime(options: Any, kind: str) -> bool:
+    return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
+
+
+@functools.cache
+def _option_reader() -> Any:
+    """It imports onnx and ONNX Runtime, which a session without their options does not need."""
+    with interrupts.postponed():
+        from relaxkit.integrations.onnxruntime import session_options
+    return session_options
+
+
 def _gpu_asked_for(providers: Sequence[Any] | None, options: Sequence[Any] | None) -> str | None:
     """Providers are in order of preference, and those that cannot be had are passed over."""
     for provider, listed in itertools.zip_longest(providers or (), options or ()):
-        name, own = (provider, listed) if provider is None or isinstance(provider, str) else provider
+        pair = (provider, listed) if provider is None or isinstance(provider, str) else provider
+        if not (isinstance(pair, Sequence) and len(pair) == 2 and isinstance(pair[1] or {}, Mapping)):
+            raise errors.make(f"expected a provider's name and a dict of options, got {pair!r}", "ValueError")
+        name, own = pair
         if name == _CUDA and not cuda.obstacle():
             return f"cuda:{(own or {}).get('device_id', 0)}"
         if name == _CPU:
@@ -71,14 +88,15 @@ def _gpu_asked_for(providers: Sequence[Any] | None, options: Sequence[Any] | Non
 class InferenceSession:
     """Takes the place of `onnxruntime.InferenceSession`; the path may also be a .rkx file.
 
-    Of `sess_options`, `intra_op_num_threads` and `add_initializer` are honoured. Any other that changes
-    results is refused. `seed`, `precision` and `skip_padding` are as for `relaxkit.compile`.
+    Each of `sess_options` that changes results is obeyed or refused. An error is also of the class that ONNX
+    Runtime would raise. `seed`, `precision` and `skip_padding` are as for `relaxkit.compile`.
     """
 
     # Sessions that were pickled without these.
     _model_path: str | None = None
     _model_bytes: bytes | None = None
 
+    @interrupts.kept()
     def __init__(
         self,
         path_or_bytes: str | bytes | os.PathLike[str],
@@ -93,25 +111,34 @@ class InferenceSession:
     ) -> None:
         if isinstance(path_or_bytes, str | os.PathLike):
             self._model_path = os.fspath(path_or_bytes)
-        threads = getattr(sess_options, "intra_op_num_threads", 0)
         gpu = _gpu_asked_for(providers, provider_options)
-        self._model = compile_or_load(
-            path_or_bytes,
-            threads if threads > 0 else None,
-            device=None if gpu == "cuda:0" and is_archive(path_or_bytes) else gpu,
-            seed=seed,
-            precision=precision,
-            skip_padding=skip_padding,
-        )
-        if session_options.is_onnxruntime(sess_options, "SessionOptions"):
-            if changed := session_options.source_with(sess_options, self._model._compiled.archive):
-                self._compile_again(changed)
-        self._model._variants.first()  # A session is ready once it is made.
+        try:
+            self._open(
+                path_or_bytes, sess_options, gpu, seed=seed, precision=precision, skip_padding=skip_padding
+            )
+        except RelaxkitError as error:
+            odd_type = ["TypeError"] * (not isinstance(path_or_bytes, str | bytes | os.PathLike))
+            raise errors.translated(error, [*errors.WHILE_OPENING, *odd_type]) from error.__cause__
         self._options = sess_options
         self._providers = [_CUDA, _CPU] if self._gpu else [_CPU]
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
 
+    def _open(self, given: Any, options: Any, gpu: str | None, **settings: Any) -> None:
+        threads, is_saved, changed = getattr(options, "intra_op_num_threads", 0), is_archive(given), None
+        if _is_onnxruntime(options, "SessionOptions"):
+            changed = _option_reader().source_with(options, given)
+        self._model = compile_or_load(
+            changed if changed and not is_saved else given,
+            threads if threads > 0 else None,
+            device=None if gpu == "cuda:0" and is_saved else gpu,
+            **settings,
+        )
+        if changed and is_saved:  # With the settings that it was saved with.
+            self._compile_again(changed)
+        self._model._variants.first()  # A session is ready once it is made.
+
     def _compile_again(self, source: Source, **changes: Any) -> None:
+        require_same_passes(self._model._compiled.archive, self._model._options, "the session changes it")
         options: dict[str, Any] = self._model._options.to_json() | {"device": self._gpu} | changes
         self._model = compile_or_load(
             source, self._model._threads_asked, seed=self._model._draws.seed, **options
@@ -152,20 +179,31 @@ class InferenceSession:
         if output_names and (
             isinstance(output_names, str) or not self._positions.keys() >= set(output_names)
         ):
-            raise RelaxkitError(
-                f"expected a list of outputs from {list(self._positions)}, got {output_names!r}"
+            self._require_inputs(feed)
+            raise errors.make(
+                f"expected a list of outputs from {list(self._positions)}, got {output_names!r}",
+                "TypeError" if isinstance(output_names, str) else "InvalidArgument",
             )
-        if options is None:
-            outputs = self._model.run(feed, keep_on_device=stays)
-        else:
-            outputs = self._run_with_options(feed, options, stays)
+        try:
+            if options is None:
+                outputs = self._model.run(feed, keep_on_device=stays)
+            else:
+                outputs = self._run_with_options(feed, options, stays)
+        except RelaxkitError as error:
+            interrupts.let_through(error)
+            raise errors.translated(error, errors.WHILE_RUNNING) from error.__cause__
         return [outputs[self._positions[name]] for name in output_names] if output_names else outputs
+
+    def _require_inputs(self, feed: Mapping[str, Any]) -> None:
+        """ONNX Runtime looks at this before all else."""
+        if missing := [a.name for a in self.get_inputs() if a.name not in feed and "optional" not in a.type]:
+            raise errors.make(f"missing inputs {missing}: got {list(feed)}", "ValueError")
 
     def _run_with_options(self, feed: Mapping[str, Any], options: Any, stays: bool) -> list[Any]:
         if getattr(options, "terminate", False):
             raise RelaxkitError("the run was not started: RunOptions.terminate is set")
-        if self._model._optional_inputs and session_options.is_onnxruntime(options, "RunOptions"):
-            session_options.refuse_adapters(options)
+        if _is_onnxruntime(options, "RunOptions"):
+            _option_reader().refuse_adapters(options)
         try:
             with stopping.when(lambda: getattr(options, "terminate", False)):
                 return self._model.run(feed, keep_on_device=stays)
@@ -194,6 +232,7 @@ class InferenceSession:
             except Exception:
                 logging.getLogger("relaxkit").exception("the callback of run_async failed")
 
+        self._require_inputs(input_feed)
         _helpers(os.getpid()).submit(call, dict(input_feed))
 
     def run_with_ort_values(
@@ -234,14 +273,28 @@ class InferenceSession:
 
     def run_with_iobinding(self, iobinding: binding.IOBinding, run_options: Any = None) -> None:
         if not isinstance(iobinding, binding.IOBinding) or iobinding._session is not self:
-            raise RelaxkitError("an IOBinding must be used with the session that made it")
-        iobinding._run(run_options)
+            raise errors.make("an IOBinding must be used with the session that made it", "ValueError")
+        try:
+            iobinding._run(run_options)
+        except RelaxkitError as error:
+            interrupts.let_through(error)
+            raise errors.make(str(error), "RuntimeError") from error
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self._model.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return _node_args(self._model.outputs)
+        return _node_args(self._outputs)
+
+    @functools.cached_property
+    @interrupts.kept()
+    def _outputs(self) -> Sequence[TensorSpec]:
+        archive, outputs = self._model._compiled.archive, self._model.outputs
+        if getattr(archive.manifest.source, "kind", None) != "onnx":
+            return outputs
+        with interrupts.postponed():
+            from relaxkit.integrations.onnxruntime.shapes import inferred_outputs
+        return inferred_outputs(archive.read("graph"), outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _node_args(self._model._optional_inputs)
@@ -261,10 +314,14 @@ class InferenceSession:
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return self._provider_options
 
+    @interrupts.kept()
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
         """Moving to another device compiles the model for it."""
         if (gpu := _gpu_asked_for(providers, provider_options)) != self._gpu:
-            self._compile_again(Source.stored_in(self._model._compiled.archive), target=None, device=gpu)
+            try:
+                self._compile_again(Source.stored_in(self._model._compiled.archive), target=None, device=gpu)
+            except RelaxkitError as error:
+                raise errors.translated(error, errors.WHILE_OPENING) from error.__cause__
             self._providers = [_CUDA, _CPU] if gpu else [_CPU]
 
     def get_session_options(self) -> Any:
@@ -292,7 +349,9 @@ class InferenceSession:
 
     def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
         if results and error_on_invalid:
-            raise RelaxkitError("ONNX Runtime's tuning results do not apply to relaxkit's kernels")
+            raise errors.make(
+                "ONNX Runtime's tuning results do not apply to relaxkit's kernels", "RuntimeError"
+            )
 
     def get_profiling_start_time_ns(self) -> int:
         return 0

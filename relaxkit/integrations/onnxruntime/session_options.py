@@ -1,92 +1,127 @@
-"""What ONNX Runtime's options say that changes a model's results.
-
-Its options take initializers and adapters, and have no way to give them back. So a stand-in model, which has
-no operators, is opened with them in ONNX Runtime, and shows what they do.
-"""
+"""Obeys or refuses those of ONNX Runtime's options that change a model's results."""
 
 import contextlib
+import copy
+import ctypes
 import functools
-import sys
-import threading
-from collections.abc import Iterator, Sequence
+import os
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import onnx
+import onnxruntime
+from google.protobuf.message import DecodeError
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base import interrupts
+from relaxkit.base.errors import BadArgument, RelaxkitError
+from relaxkit.compiler.sources import onnx_file, onnx_source
 from relaxkit.compiler.sources.origins import Source
-from relaxkit.storage.archive import Archive
+from relaxkit.frontend import OnnxModel
+from relaxkit.frontend.tensors import dtype_name
+from relaxkit.integrations.onnxruntime import stand_in
+from relaxkit.storage.archive import Archive, is_archive
 
 # Entries that change what the inputs and outputs mean, with their defaults.
 _REFUSED_ENTRIES = {"session.gqa_value_layout": "BNSH"}
-_UNTOUCHED = np.zeros((0, 1, 0), np.uint8)
-_lock = threading.Lock()
 
 
-def is_onnxruntime(options: Any, kind: str) -> bool:
-    return isinstance(options, getattr(sys.modules.get("onnxruntime"), kind, ()))
-
-
-def _open_stand_in(tensors: Sequence[Any], options: Any) -> Any:
-    """A session whose outputs are these initializers."""
-    import onnx
-    from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
-
-    tensors = tensors or [onnx.numpy_helper.from_array(_UNTOUCHED, "relaxkit.nothing")]
-    outputs = [onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, None) for tensor in tensors]
-    graph = onnx.helper.make_graph([], "stand-in", [], outputs, tensors)
-    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 13)])
-    with _without_side_effects(options):
-        return InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
-        )
-
-
-@contextlib.contextmanager
-def _without_side_effects(options: Any) -> Iterator[None]:
-    quiet = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
-    quiet["graph_optimization_level"] = type(options.graph_optimization_level)(0)
-    with _lock, contextlib.ExitStack() as restore:
-        for name, value in quiet.items():
-            restore.callback(setattr, options, name, getattr(options, name))
-            setattr(options, name, value)
-        yield
-
-
-def source_with(options: Any, archive: Archive) -> Source | None:
-    """A model's source with the initializers that `options` replace, or None if they replace none."""
-    import onnx
-
-    from relaxkit.compiler.sources import onnx_source
-
+def source_with(options: Any, given: Any) -> Source | None:
+    """A model with the tensors and sizes that `options` give it, or None if they give it none."""
     for key, default in _REFUSED_ENTRIES.items():
-        with contextlib.suppress(RuntimeError):  # It is not set.
-            if options.get_session_config_entry(key) != default:
-                raise RelaxkitError(f"the session option {key} is not supported")
-    if getattr(archive.manifest.source, "kind", None) != "onnx":
+        if stand_in.config_entry(options, key) not in ("", default):
+            raise RelaxkitError(f"the session option {key} is not supported")
+    archive = Archive.open(given) if is_archive(given) else None
+    path = Path(given).absolute() if isinstance(given, str | os.PathLike) else None
+    if (outline := _outline(path or given, archive)) is None:
         return None
-    names = onnx_source.initializer_names(archive.read("graph"))
+    values, sizes = _effects(options, outline, path and path.parent)
+    if archive and stand_in.supplies_external_data(options) and stand_in.can_tell():
+        raise RelaxkitError(f"{given} holds its own weights: options for external data need the ONNX file")
+    if not (values or sizes):
+        return None
+
+    if archive:
+        source = Source.stored_in(archive)
+        model, contents = OnnxModel(onnx.ModelProto.FromString(source.graph)), dict(source.tensors)
+    else:
+        model, contents = onnx_source.read_copy(path or given)
+    for place, (_, tensor) in enumerate(onnx_source.tensors_in(model.proto)):
+        if place in values:
+            onnx_source.put_data(tensor, _raw_data(values.pop(place), tensor), contents)
+    inputs = {info.name: info.type.tensor_type for info in model.proto.graph.input}
+    for (name, axis), size in sizes.items():
+        inputs[name].shape.dim[axis].dim_value = size
+    return onnx_source.source_of(model, contents)
+
+
+def _outline(given: Any, archive: Archive | None) -> onnx.ModelProto | None:
+    """The model, for which a file's weights are not read. None if it is not ONNX."""
+    if archive:
+        given = archive.read("graph") if getattr(archive.manifest.source, "kind", None) == "onnx" else None
+    with contextlib.suppress(OSError, DecodeError):  # Compiling says what is wrong.
+        if isinstance(given, Path) and given.is_file():
+            skimmed = onnx_file.skim(given, with_data=False)
+            given = skimmed.model if skimmed else given.read_bytes()
+        given = onnx.ModelProto.FromString(given) if isinstance(given, bytes) else given
+    return given if isinstance(given, onnx.ModelProto) else None
+
+
+def _effects(
+    options: Any, model: onnx.ModelProto, folder: Path | None
+) -> tuple[dict[int, Any], dict[tuple[str, int], int]]:
+    """OrtValues for the model's tensors, by their place; and sizes for its inputs, by name and axis."""
+    tensors = list(onnx_source.tensors_in(model))
+    is_supplied = any(t.data_location for _, t in tensors) and stand_in.supplies_external_data(options)
+    standing: dict[str, onnx.TensorProto] = {}
+    names = []
+    for place, (name, tensor) in enumerate(tensors):
+        is_read = is_supplied and tensor.data_location == tensor.EXTERNAL
+        # Subgraphs may use one name for different data.
+        is_taken = name in standing and (is_read or standing[name].data_location)
+        names.append(name := name if name and isinstance(name, str) and not is_taken else f"relaxkit.{place}")
+        standing[name] = copy.deepcopy(tensor) if is_read else stand_in.placeholder(name)
+        standing[name].name = name
+    dims = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    inputs = [info for info in model.graph.input if dims[info.name] and info.name not in standing]
     try:
-        stand_in = _open_stand_in([onnx.numpy_helper.from_array(_UNTOUCHED, name) for name in names], options)
-        found = dict(zip(names, stand_in.run(None, {}), strict=False))
+        session = stand_in.open_with(options, list(standing.values()), inputs, folder)
+        results = session.run_with_ort_values({}, list(standing), None) if standing else ()
+        sizes = {
+            (arg.name, axis): size
+            for arg in session.inputs_meta
+            for axis, (size, dim) in enumerate(zip(arg.shape, dims[arg.name], strict=True))
+            if isinstance(size, int) and not (dim.HasField("dim_value") and dim.dim_value == size)
+        }
     except Exception as error:  # Its errors share no base class.
+        hint = "; only add_initializer can do that" * ("non-external" in str(error))
+        raise RelaxkitError(f"the session options cannot be applied to this model: {error}{hint}") from error
+    found, untouched = dict(zip(standing, results, strict=True)), list(stand_in.placeholder("").dims)
+    return {n: found[name] for n, name in enumerate(names) if found[name].shape() != untouched}, sizes
+
+
+def _raw_data(value: Any, tensor: onnx.TensorProto) -> bytes:
+    if (value.element_type(), value.shape()) != (tensor.data_type, list(tensor.dims)):
         raise RelaxkitError(
-            f"these session options are not supported; of initializers, only add_initializer is: {error}"
-        ) from error
-    replaced = {name: array for name, array in found.items() if array.shape != _UNTOUCHED.shape}
-    return onnx_source.with_replaced(Source.stored_in(archive), replaced) if replaced else None
+            f"initializer {tensor.name!r} is {dtype_name(tensor.data_type)} {list(tensor.dims)}, and "
+            f"cannot be replaced by {dtype_name(value.element_type())} {value.shape()}"
+        )
+    if value.device_name().lower() != "cpu" or tensor.data_type == tensor.STRING:
+        raise RelaxkitError(f"initializer {tensor.name!r} can only be replaced by numbers on the cpu")
+    return bytes((ctypes.c_char * value.tensor_size_in_bytes()).from_address(value.data_ptr()))
 
 
 @functools.cache
+@interrupts.kept()
 def _empty_stand_in() -> Any:
-    return _open_stand_in([], sys.modules["onnxruntime"].SessionOptions())
+    return stand_in.open_with(onnxruntime.SessionOptions(), [])
 
 
 def refuse_adapters(run_options: Any) -> None:
     """An active LoRA adapter feeds inputs by itself, which the stand-in does not have."""
+    session = _empty_stand_in()
     try:
-        _empty_stand_in().run(None, {}, run_options)
+        session.run(["nothing"], {}, run_options)
     except Exception as error:
-        raise RelaxkitError(
-            f"these run options are not supported; feed adapters as inputs: {error}"
-        ) from error
+        interrupts.let_through(error)
+        if "input name" in str(error).lower():  # Not an entry for a device that the stand-in lacks.
+            raise BadArgument(f"active adapters are not supported; feed them as inputs: {error}") from error
