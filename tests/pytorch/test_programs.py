@@ -94,8 +94,9 @@ def test_sizes_that_took_another_branch_are_refused(tmp_path, saved):
         torch.export.save(source, source := tmp_path / "even.pt2")
     model = relaxkit.compile(source)
     assert run_exported(model, torch.zeros(6))[0].tolist() == [1] * 6
-    with pytest.raises(relaxkit.RelaxkitError, match="exported for"):
-        run_exported(model, torch.zeros(5))
+    for size in (5, 1):
+        with pytest.raises(relaxkit.RelaxkitError, match="exported for"):
+            run_exported(model, torch.zeros(size))
 
 
 def test_a_size_that_is_a_formula():

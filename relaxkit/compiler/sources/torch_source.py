@@ -117,10 +117,7 @@ def _conditions_on_sizes(
     for guard in dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards):
         # That a size is not 1 is an assumption of the same kind as that it is at least 2.
         if guard.free_symbols and guard.free_symbols <= symbols and guard != sympy.Ne(guard.args[0], 1):
-            holds = terms.evaluate(guard)
-            for symbol in sorted(guard.free_symbols, key=str):
-                holds = holds | (terms.evaluate(symbol) < _ASSUMED_LEAST)
-            yield holds, f"the sizes that it was exported for: {guard}"
+            yield terms.evaluate(guard), f"the sizes that it was exported for: {guard}"
 
 
 def _symbols_of(node: Any) -> set[sympy.Symbol]:
