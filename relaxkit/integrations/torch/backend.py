@@ -13,6 +13,7 @@ from relaxkit.api import model
 from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.options import Options
+from relaxkit.frontend.aten.converters import interpolation
 from relaxkit.integrations.torch.graphs import Graph, Reporter, Settings
 from relaxkit.runtime.devices import resolve_target
 from relaxkit.runtime.threads import check_threads
@@ -83,7 +84,7 @@ def compile_graph(
     reporter = Reporter(settings.strict)
     try:
         # AOTAutograd takes in-place changes and views of inputs out of the graph, and replays them around it.
-        with torch.no_grad():
+        with torch.no_grad(), interpolation.while_tracing():
             backend = aot_autograd(fw_compiler=lambda aten, _: Graph(aten, settings, reporter))
             compiled = backend(graph, example_inputs)
     except (RestartAnalysis, SkipFrame):

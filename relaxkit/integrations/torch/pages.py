@@ -15,7 +15,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 # From linux/userfaultfd.h and linux/fs.h.
 _SYS_USERFAULTFD = {"x86_64": 323, "aarch64": 282}
@@ -94,7 +94,7 @@ class Survey:
 class Pages:
     """A range of whole pages. Ranges may overlap, so use all of them under one lock."""
 
-    _all: "weakref.WeakSet[Pages]" = weakref.WeakSet()
+    _all: ClassVar[weakref.WeakSet["Pages"]] = weakref.WeakSet()
 
     def __init__(self, start: int, end: int) -> None:
         self.start, self.end = start, end

@@ -4,6 +4,7 @@ from relaxkit.frontend.aten.converters import (  # noqa: F401
     composites,
     elementwise,
     indexing,
+    interpolation,
     layers,
     reductions,
     shapes,

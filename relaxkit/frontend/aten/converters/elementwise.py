@@ -311,7 +311,9 @@ def relu(x: Term) -> Term:
 
 @converts("leaky_relu")
 def leaky_relu(x: Term, slope: float) -> Term:
-    return op("LeakyRelu", x, alpha=float(slope)) if x.dtype == torch.float32 else where(x > 0, x, x * slope)
+    if x.dtype == torch.float32 and slope != 0:  # TVM would fold the product, and lose a NaN.
+        return op("LeakyRelu", x, alpha=float(slope))
+    return where(x > 0, x, x * slope)
 
 
 @converts("gelu")

@@ -45,7 +45,10 @@ def matmul(a: Term, b: Term) -> Term:
 
 @converts("baddbmm addmv")
 def add_product(bias: Term | None, a: Term, b: Term, *, beta: Operand = 1, alpha: Operand = 1) -> Term:
+    """As in BLAS, a factor of 0 leaves its operands unread, with any NaN in them."""
     product = scaled(matmul(a, b), alpha)
+    if alpha == 0:
+        product = full([*a.shape[:-1], *b.shape[1:][-1:]], 0, a.dtype)
     return product if bias is None or beta == 0 else product + scaled(bias, beta)
 
 
