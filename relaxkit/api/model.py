@@ -1,6 +1,7 @@
 """A compiled model, and the ways to get one."""
 
 import dataclasses
+import functools
 import io
 import logging
 import os
@@ -86,8 +87,7 @@ class Model:
         there, as finished tensors that offer DLPack.
         """
         if timeout is not None:
-            with stopping.after(timeout):
-                return self.run(inputs, keep_on_device=keep_on_device)
+            return stopping.after(timeout, functools.partial(self.run, inputs, keep_on_device=keep_on_device))
         if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
             program = self._compiled.loaded or self._variants.first().program()
             try:

@@ -35,7 +35,7 @@ def _swap(number: int, old: Any, new: Any) -> None:
 
 @contextlib.contextmanager
 def _raising_at_the_end(also_at_once: bool) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
+    if threading.get_ident() != threading.main_thread().ident:  # `current_thread` swallows a KeyError.
         yield
         return
     raised: list[BaseException] = []
@@ -58,6 +58,9 @@ def _raising_at_the_end(also_at_once: bool) -> Iterator[None]:
                 restore.callback(_swap, number, wrapper := noting(handler), handler)
                 _swap(number, handler, wrapper)
             yield
+    except GeneratorExit:  # A handler raised inside contextlib, and the caller has had that already.
+        raised.clear()
+        raise
     finally:
         has_ended = True
         if raised:

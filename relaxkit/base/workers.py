@@ -21,6 +21,9 @@ class Workers(ThreadPoolExecutor):
             return super().submit(function, *arguments, **options)
         except RuntimeError:
             self.shutdown()
+        except BaseException:  # From a signal's handler. Python's exit would wait for a half-started thread.
+            self.shutdown(wait=False)
+            raise
         done: Future[Result] = Future()
         try:
             done.set_result(function(*arguments, **options))

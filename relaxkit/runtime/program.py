@@ -162,13 +162,13 @@ class Program:
         except IndexError as error:
             interrupts.let_through(error)
             caller = self._new_caller()
-        threads.calls.running.add(call := object())
+        call = object()
         try:
+            threads.calls.running.add(call)
             if threads.calls.closed and threading.current_thread() is not threading.main_thread():
                 raise SystemExit
             if stopping.conditions:
-                with stopping.watching(self.can_stop):
-                    outputs = self._run(inputs, keep_on_device, *caller)
+                outputs = stopping.watched(self.can_stop, self._run, inputs, keep_on_device, *caller)
             else:
                 outputs = self._run(inputs, keep_on_device, *caller)
         except RelaxkitError:

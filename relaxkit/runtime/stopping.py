@@ -1,15 +1,20 @@
-"""Ends a call between two kernels, once a condition holds. One thread looks at the conditions of all."""
+"""Ends a call between two kernels, once a condition holds. One thread looks at the conditions of all.
 
-import contextlib
+These take the call and are no context managers: a signal's handler can raise before an `__exit__` has begun,
+which would leave the condition to stop later calls.
+"""
+
 import numbers
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.runtime import native
+
+Result = TypeVar("Result")
 
 _SECONDS_BETWEEN_LOOKS = 0.01
 _LOOKS_BEFORE_LEAVING = 100
@@ -33,7 +38,7 @@ class _Watcher:
         while True:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             with self._lock:
-                for condition, flag in self._calls.values():
+                for condition, flag in list(self._calls.values()):
                     if condition():
                         flag[0] = 1
                 idle_looks = 0 if self._calls else idle_looks + 1
@@ -41,9 +46,8 @@ class _Watcher:
                     self._is_running = False
                     return
 
-    @contextlib.contextmanager
-    def watching(self, can_stop: bool) -> Iterator[None]:
-        """Around a run, which ends once a condition of this thread holds; or else only does not start."""
+    def watched(self, can_stop: bool, run: Callable[..., Result], *arguments: Any) -> Result:
+        """A run, which ends once a condition of this thread holds; or else only does not start."""
         own, support, call = conditions.get(threading.get_ident(), ()), native.Support.loaded(), object()
 
         def holds() -> bool:
@@ -52,8 +56,7 @@ class _Watcher:
         if holds():
             raise RelaxkitError("the run was stopped")
         if not (own and can_stop and support):
-            yield
-            return
+            return run(*arguments)
         flag = support.stop_flag()
         try:
             with self._lock:
@@ -61,23 +64,24 @@ class _Watcher:
                 if not self._is_running:
                     threading.Thread(target=self._watch, name="relaxkit-watch", daemon=True).start()
                     self._is_running = True
-            yield
+            return run(*arguments)
         finally:
-            with self._lock:
+            try:
                 self._calls.pop(call, None)
-                flag[0] = 0
+            finally:
+                with self._lock:
+                    flag[0] = 0
 
 
-watching = _Watcher().watching
+watched = _Watcher().watched
 
 
-@contextlib.contextmanager
-def when(condition: Callable[[], bool]) -> Iterator[None]:
-    """Once `condition()` is true, this thread's runs inside the block raise."""
+def when(condition: Callable[[], bool], call: Callable[[], Result]) -> Result:
+    """Once `condition()` is true, the runs inside `call` raise."""
     outer = conditions.get(thread := threading.get_ident(), ())
     try:
         conditions[thread] = (*outer, condition)
-        yield
+        return call()
     finally:
         conditions[thread] = outer
         if not outer:
@@ -88,8 +92,7 @@ class Timeout(RelaxkitError, TimeoutError):
     """A run took longer than its `timeout`."""
 
 
-@contextlib.contextmanager
-def after(seconds: Any) -> Iterator[None]:
+def after(seconds: Any, call: Callable[[], Result]) -> Result:
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
         raise RelaxkitError(f"timeout must be a number of seconds above 0, got {seconds!r}")
     deadline, passed = time.monotonic() + float(seconds), threading.Event()
@@ -100,8 +103,7 @@ def after(seconds: Any) -> Iterator[None]:
         return passed.is_set()
 
     try:
-        with when(is_late):
-            yield
+        return when(is_late, call)
     except RelaxkitError as error:
         if passed.is_set():
             raise Timeout(f"the run was stopped: its timeout of {seconds} seconds has passed") from error

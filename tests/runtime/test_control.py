@@ -14,7 +14,8 @@ import tvm
 from tvm import relax
 
 import relaxkit
-from relaxkit.base import memory
+from relaxkit.base import interrupts, memory
+from relaxkit.base.workers import Workers
 from relaxkit.cli import main
 from relaxkit.runtime import native
 from relaxkit.storage import cache
@@ -166,14 +167,31 @@ def test_a_handler_s_exception_ends_a_run_inside_a_python_function(raised):
     assert caught.value is raised
 
 
+def test_a_handler_s_exception_leaves_no_thread_for_the_exit_to_wait_for(raised, monkeypatch):
+    def start(thread, really=threading.Thread.start):
+        thread.daemon = True
+        really(thread)
+        started.append(thread)
+        signal.raise_signal(signal.SIGUSR1)
+
+    started, workers = [], Workers(1)
+    with monkeypatch.context() as patch, pytest.raises(type(raised)), interrupts.kept():
+        patch.setattr(threading.Thread, "start", start)
+        workers.submit(int)
+    started[0].join(10)
+    assert not started[0].is_alive()
+
+
 def test_an_endless_call_shares_the_cores(looping):
     from relaxkit.runtime import stopping
 
     other, started, done = relaxkit.compile(SMALL), threading.Event(), threading.Event()
 
     def endless():
-        with stopping.when(lambda: started.set() or done.is_set()), pytest.raises(relaxkit.RelaxkitError):
-            looping.run(feed(FOREVER), timeout=60)
+        with pytest.raises(relaxkit.RelaxkitError):
+            stopping.when(
+                lambda: started.set() or done.is_set(), lambda: looping.run(feed(FOREVER), timeout=60)
+            )
 
     (thread := threading.Thread(target=endless)).start()
     started.wait()

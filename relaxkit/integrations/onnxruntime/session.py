@@ -165,8 +165,7 @@ class InferenceSession:
         """The named outputs, or all of them for None or an empty list. `timeout` is as for `Model.run`."""
         if timeout is None:
             return self._run(output_names, input_feed, run_options)
-        with stopping.after(timeout):
-            return self._run(output_names, input_feed, run_options)
+        return stopping.after(timeout, functools.partial(self._run, output_names, input_feed, run_options))
 
     def _run_keeping_on_device(
         self, names: Sequence[str], feed: Mapping[str, Any], options: Any
@@ -205,8 +204,8 @@ class InferenceSession:
         if _is_onnxruntime(options, "RunOptions"):
             _option_reader().refuse_adapters(options)
         try:
-            with stopping.when(lambda: getattr(options, "terminate", False)):
-                return self._model.run(feed, keep_on_device=stays)
+            run = functools.partial(self._model.run, feed, keep_on_device=stays)
+            return stopping.when(lambda: getattr(options, "terminate", False), run)
         except RelaxkitError as error:
             if getattr(options, "terminate", False):
                 raise RelaxkitError("the run was stopped: RunOptions.terminate is set") from error
