@@ -25,9 +25,9 @@ _LARGE_TABLE = 1 << 18
 
 def packable_places(inputs: Sequence[fx.Node], freeze: bool | None) -> list[int]:
     """Those of the parameters and buffers, less what the graph itself changes. Ask while Dynamo compiles."""
-    if freeze is False:
+    if freeze is False or (context := TracingContext.try_get()) is None:
         return []
-    metadata = TracingContext.get().fw_metadata
+    metadata = context.fw_metadata
     mutated = {place for place, about in enumerate(metadata.input_info) if about.mutates_data}
     static, devices = set(metadata.static_input_indices) - mutated, traced.DEVICE_TYPES if freeze else ["cpu"]
     return [

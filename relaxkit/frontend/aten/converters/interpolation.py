@@ -51,7 +51,7 @@ def _along(x: Tensor, axis: int, count: int, align_corners: bool, scale: float |
 
 @contextlib.contextmanager
 def while_tracing() -> Iterator[None]:
-    """AOTAutograd applies PyTorch's decomposition before it looks at a backend's. Only tracing reads these."""
+    """AOTAutograd applies PyTorch's decomposition before a backend's. Eager mode is unaffected."""
     kernels = dict.fromkeys((DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd), interpolate)
     with contextlib.ExitStack() as stack:
         for operator in _OPERATORS:
