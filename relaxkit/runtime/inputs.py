@@ -29,7 +29,7 @@ def _from_python(spec: TensorSpec, value: Any, dtype: np.dtype | None) -> np.nda
     if array.size and array.dtype.kind not in _KINDS_THAT_FIT.get(dtype.kind, "biuf"):
         raise _wrong_dtype(spec, f"a {type(value).__name__} of {array.dtype}", NotAnArray)
     converted = array.astype(dtype)
-    if dtype.kind in "iu" and not np.array_equal(converted, array):
+    if dtype.kind in "iu" and (converted != array).any():  # `array_equal` swallows exceptions.
         raise _wrong_dtype(
             spec, f"values from {array.min()} to {array.max()}, which do not fit it", NotAnArray
         )

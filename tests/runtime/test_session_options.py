@@ -145,6 +145,7 @@ def test_options_that_only_tune_change_nothing(home, tmp_path, monkeypatch):
     assert options.enable_profiling and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_cached_model_opens_with_options_without_the_compiler(home, cache_folder):
     relaxkit.compile(home / "own/m.onnx")
     script = """
