@@ -8,6 +8,7 @@ import numpy as np
 
 from relaxkit.api import programs
 from relaxkit.api.programs import Compiled
+from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import NamesDisagree, check_names, check_shape, numpy_dtype
 from relaxkit.compiler.options import Options, Variant
@@ -46,8 +47,8 @@ class Variants:
         try:
             self._compiled.move_to_end(variant.name)
             return self._compiled[variant.name]
-        except KeyError:
-            pass
+        except KeyError as error:
+            interrupts.let_through(error)
         with self._lock:
             if (compiled := self._compiled.get(variant.name)) is None:
                 programs.require_same_passes(self._base.archive, self._options, "this call needs new code")

@@ -15,7 +15,7 @@ from relaxkit import _moved
 from relaxkit.base import interrupts
 from relaxkit.base.errors import NotAModel, RelaxkitError
 from relaxkit.frontend import graphs, tensors
-from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.errors import Invalid, Unsupported, expect
 
 if TYPE_CHECKING:
     import tvm
