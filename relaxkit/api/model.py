@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,6 +31,7 @@ from relaxkit.storage import cache, recipes
 from relaxkit.storage.archive import Archive
 
 _log = logging.getLogger("relaxkit")
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class Model:
@@ -42,7 +44,9 @@ class Model:
         threads: int | None,
         use_cache: bool,
         seed: int | None = None,
+        generation_config: bytes | None = None,
     ) -> None:
+        self._generation_config = generation_config
         self._compiled, self._options, self._use_cache = compiled, options, use_cache
         self._threads_asked, self._threads = threads, threads or default_threads()
         self._variants = Variants(compiled, options, self._threads, use_cache)
@@ -124,7 +128,11 @@ class Model:
         derived = set(map(recipes.section, first.manifest.program.recipes if first.manifest.program else ()))
         homes = {name: archive for archive in (own, first) for name in archive if name not in derived}
         fields: dict[str, Any] = first.fields | {"source": own.fields["source"], "files": {}}
-        rkx.write(file, fields, ((name, archive.read(name)) for name, archive in homes.items()))
+        sections = (
+            (name, archive.read(name)) for name, archive in homes.items() if name != _GENERATION_CONFIG
+        )
+        config = [] if self._generation_config is None else [(_GENERATION_CONFIG, self._generation_config)]
+        rkx.write(file, fields, itertools.chain(sections, config))
 
     @interrupts.kept()
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,7 +193,24 @@ def compile(
     compiled = programs.obtain(
         Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
     )
-    return Model(compiled, options, threads, cache, seed)
+    return Model(compiled, options, threads, cache, seed, _generation_config_beside(source))
+
+
+def folders_beside(model: Path) -> list[Path]:
+    """A repository keeps its ONNX files at the top, or in a folder named onnx."""
+    folder = model.absolute().parent
+    return [folder, folder.parent] if folder.name == "onnx" else [folder]
+
+
+def _generation_config_beside(source: Any) -> bytes | None:
+    """A model keeps the file's content, so that a copy of it elsewhere generates the same."""
+    for folder in folders_beside(Path(source)) if isinstance(source, str | os.PathLike) else ():
+        try:
+            if (file := folder / _GENERATION_CONFIG).is_file():
+                return file.read_bytes()
+        except OSError as error:
+            raise RelaxkitError(f"cannot read {file}: {error.strerror}") from error
+    return None
 
 
 @interrupts.kept()
@@ -251,13 +276,15 @@ def _open(
 ) -> Model:
     archive.verify()
     count = threads or default_threads()
+    config = archive.read(_GENERATION_CONFIG) if _GENERATION_CONFIG in archive else None
     try:
         options = Options.checked(**archive.manifest.options, extra_passes=extra_passes).on(device)
         if options.extra_passes and len(options.extra_passes) != archive.manifest.extra_passes:
             raise RelaxkitError(f"{archive.name} was built with {archive.manifest.extra_passes} extra passes")
         if not (reason := _reason_to_recompile(archive)):
             try:
-                return Model(Compiled(archive, count, gpu=options.gpu), options, threads, use_cache, seed)
+                compiled = Compiled(archive, count, gpu=options.gpu)
+                return Model(compiled, options, threads, use_cache, seed, config)
             except LoadError as error:
                 reason = str(error)
         programs.require_same_passes(archive, options, reason)
@@ -265,6 +292,6 @@ def _open(
             options = dataclasses.replace(options, target=DEVICES[program.device].default_target)
         _log.info("compiling %s again: %s", archive.name, reason)
         compiled = programs.obtain(Origin.stored_in(archive), options, count, use_cache)
-        return Model(compiled, options, threads, use_cache, seed)
+        return Model(compiled, options, threads, use_cache, seed, config)
     except rkx.MALFORMED as error:
         raise archive.damaged(f"the manifest is malformed ({error!r})") from error
