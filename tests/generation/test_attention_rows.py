@@ -44,3 +44,17 @@ def test_matches_numpy(attention, batch, new, keys, hidden, poisoned):
     weights /= weights.sum(-1, keepdims=True)
     wanted = (np.nan_to_num(weights) if zero_nan_rows else weights) @ v.repeat(sharing, 1)
     np.testing.assert_allclose(model.run({"q": q, "k": k, "v": v, "bias": bias})[0], wanted, atol=5e-5)
+
+
+@pytest.mark.parametrize("own", [5, 100, 300])
+def test_hidden_keys_at_the_end_change_no_bit(attention, own):
+    """With activations of 8 bits, the least change of rounding soon changes a token."""
+    model, groups, sharing, width, _ = attention
+    random = np.random.default_rng(own)
+    q = random.standard_normal((1, groups * sharing, 1, width), np.float32)
+    k, v = random.standard_normal((2, 1, groups, 700, width), np.float32)
+    bias = np.tile(np.where(np.arange(700) < own, 0, -np.inf).astype(np.float32), (*q.shape[:3], 1))
+    padded, alone = (
+        model.run({"q": q, "k": k[:, :, :n], "v": v[:, :, :n], "bias": bias[..., :n]})[0] for n in (700, own)
+    )
+    np.testing.assert_array_equal(padded, alone)

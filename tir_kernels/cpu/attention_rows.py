@@ -1,7 +1,8 @@
 """Attention for too few queries to fill the lanes, as in decoding, where reading k and v is all the cost.
 
 A task takes one chunk of the keys for all the heads that share them, so each key is read once, and a few
-heads still divide evenly among the threads. The chunks' softmaxes are then joined.
+heads still divide evenly among the threads. The chunks' softmaxes are then joined. Chunks start at fixed
+places, so hidden keys at the end, as of a batch's shorter sequences, do not change how a result is rounded.
 """
 
 import math
@@ -21,7 +22,7 @@ from relaxkit.tir_kernels.cpu.loops import (
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.rows import reduce_row
 from relaxkit.tir_kernels.cpu.tail import Tail
-from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, most, product, same
+from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, least, most, product, same
 from relaxkit.tir_kernels.parser import T, registers
 from relaxkit.tir_kernels.script import ANY, Buffer, Expr, once, reshaped, scratch, span
 from relaxkit.tir_kernels.specs import Attention
@@ -29,8 +30,8 @@ from relaxkit.tir_kernels.vector_math import exp_nonpositive
 from relaxkit.tir_kernels.view import View
 
 _MOST_HEADS_PER_TASK = 8
-# A chunk's values, 32 KiB for heads of 64, are fetched while its keys are read.
-_KEYS_PER_CHUNK = 128
+# A chunk's values, 16 KiB for heads of 64, are fetched while its keys are read.
+_KEYS_PER_CHUNK = 64
 # For a thread's first chunk, whose keys no earlier task has fetched.
 _KEYS_AHEAD = 12
 _FLOATS_PER_LINE = CACHE_LINE // 4
@@ -51,7 +52,7 @@ def attend_by_rows(
 ) -> None:
     matrices, queries, depth = T.meta_var((product(spec.q.shape[:-2]), *spec.q.shape[-2:]))
     keys, width, heads = T.meta_var((*spec.v.shape[-2:], _heads_per_task(spec)))
-    chunks = T.meta_var(2 * most(ceil_div(keys, 2 * _KEYS_PER_CHUNK), 1))
+    chunks = T.meta_var(most(ceil_div(keys, _KEYS_PER_CHUNK), 1))
     # For each chunk: the weighted sum of its values, then its largest score and the total of its weights.
     partials = scratch((matrices, queries, chunks, width + _FLOATS_PER_LINE))
     grid = T.meta_var([matrices // heads, chunks, queries])
@@ -59,8 +60,8 @@ def attend_by_rows(
         product(grid), annotations=threaded(matrices * queries * (keys + 1) * (depth + width))
     ):
         group, chunk, query = once(coordinates(task, grid))
-        first = chunk * keys // chunks
-        count = (chunk + 1) * keys // chunks - first
+        first = chunk * _KEYS_PER_CHUNK
+        count = least(keys - first, _KEYS_PER_CHUNK)
         if spec.maskable:
             _drop_hidden(score, group * heads, heads, query, first, count)
         K = reshaped(k, (ANY, depth), spec.k.offset(group * heads, first, 0), (spec.k.stride(-2), 1))
