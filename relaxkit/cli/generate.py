@@ -1,6 +1,7 @@
 """Continue a text with a decoder model.
 
-The new text goes to standard output as it is made, and the speed to standard error.
+The new text goes to standard output as it is made, and the speed to standard error. The defaults are those of the
+model's generation_config.json.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.cli import _common
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from relaxkit.generation.request import Request
 
 
-_NEW_TOKENS, _NEW_TOKENS_IN_CHAT = 64, 1024
+_NEW_TOKENS_IN_CHAT = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,9 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
     text = "a tokenizer.json, or its folder (default: beside the model)"
     parser.add_argument("--tokenizer", type=Path, metavar="PATH", help=text)
-    text = f"default: {_NEW_TOKENS}, or {_NEW_TOKENS_IN_CHAT} for each answer with --chat"
+    text = "a JSON file to take the place of the model's generation_config.json"
+    parser.add_argument("--generation-config", type=Path, metavar="FILE", help=text)
+    text = f"if no config says: 64, or {_NEW_TOKENS_IN_CHAT} for each answer with --chat"
     parser.add_argument("-n", "--max-new-tokens", type=_common.positive, metavar="N", help=text)
-    text = "default: 0, the likeliest token, or 1 with --top-k or --top-p"
+    text = "if no config says: 0, the likeliest token, or 1 with --top-k or --top-p"
     parser.add_argument("--temperature", type=float, metavar="T", help=text)
     parser.add_argument(
         "--top-k", type=_common.positive, metavar="K", help="draw from the K likeliest tokens"
@@ -40,9 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that make up P")
     parser.add_argument("--seed", type=int, help="makes the draws repeatable")
     text = "above 1, tokens that have come before are less likely"
-    parser.add_argument("--repetition-penalty", type=float, default=1.0, metavar="R", help=text)
+    parser.add_argument("--repetition-penalty", type=float, metavar="R", help=text)
     text = "end before this text; may be repeated"
-    parser.add_argument("--stop", action="append", default=[], metavar="TEXT", help=text)
+    parser.add_argument("--stop", action="append", metavar="TEXT", help=text)
     text = "a token that ends the text (default: from the model's configuration)"
     parser.add_argument("--eos-token-id", type=int, action="append", metavar="ID", help=text)
     text = "the most tokens, with the prompt's (default: from the model's configuration)"
@@ -82,7 +85,7 @@ def _write(decoder: "Decoder", request: "Request", prompt: list[int]) -> str:
                 reason = "the end token"
                 return
             yield token
-        reason = "--max-new-tokens" if len(times) > request.count else "the context limit"
+        reason = "--max-new-tokens" if len(times) > sequence.count else "the context limit"
 
     encoding, pieces = sys.stdout.encoding or "utf-8", []
     for piece in request.tokenizer.stream(prompt, timed(), request.stop):
@@ -94,18 +97,27 @@ def _write(decoder: "Decoder", request: "Request", prompt: list[int]) -> str:
     return "".join(pieces)
 
 
+def _standard_input() -> Any:
+    """Bytes that are not UTF-8 are left for the tokenizer to refuse."""
+    stream: Any = sys.stdin
+    stream.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    return stream
+
+
 def _turns() -> Iterator[str]:
     """The lines of standard input that are not blank."""
+    lines = _standard_input()
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline()):
+        if not (line := lines.readline()):
             return
-        if text := line.decode("utf-8-sig", "surrogateescape").strip():
+        if text := line.strip():
             yield text
 
 
 def run(args: argparse.Namespace) -> None:
     from relaxkit.generation.chat import Chat, find_template
+    from relaxkit.generation.config import GenerationConfig
     from relaxkit.generation.decoders import open_decoder
     from relaxkit.generation.request import Request, prompt_tokens
     from relaxkit.generation.text import Settings, Tokenizer, folders_beside
@@ -119,30 +131,28 @@ def run(args: argparse.Namespace) -> None:
     place = args.tokenizer or next((f for f in folders if (f / "tokenizer.json").is_file()), None)
     if place is None:
         raise RelaxkitError(f"there is no tokenizer.json beside {args.model}: name one with --tokenizer")
-    tokenizer = Tokenizer(place)
+    tokenizer = Tokenizer(place, folders)
     folders = [tokenizer.path.parent, *folders]
-    settings, template = Settings(folders), find_template(folders)
-    ends = args.eos_token_id or settings.eos_token_id
-    ends = tokenizer.usual_end_tokens() if ends is None else ends if isinstance(ends, list) else [ends]
-    if chats and not args.eos_token_id:  # A configuration often names only the end of a document.
-        ends = [*ends, *tokenizer.usual_end_tokens()]
-    names = ("temperature", "top_k", "top_p", "seed", "repetition_penalty", "stop")
+    settings, template = Settings(folders, args.generation_config), find_template(folders)
+    ends = tokenizer.id_of("eos_token") if settings.eos_token_id is None else settings.eos_token_id
+    config = GenerationConfig(settings.generation | {"eos_token_id": ends}, settings.source)
+    if chats and "max_length" not in config:
+        config.setdefault("max_new_tokens", _NEW_TOKENS_IN_CHAT)
+    names = ("temperature", "top_k", "top_p", "seed", "repetition_penalty", "stop", "eos_token_id")
     request = Request(
-        args.max_new_tokens or (_NEW_TOKENS_IN_CHAT if chats else _NEW_TOKENS),
+        args.max_new_tokens,
         **{name: getattr(args, name) for name in names},
-        eos_token_id=ends,
         context_length=args.context_length or settings.context_length,
         tokenizer=tokenizer,
+        generation_config=config,
     )
-    text = (
-        sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if args.prompt == "-" else args.prompt
-    )
+    text = _standard_input().read() if args.prompt == "-" else args.prompt
     if chats:
         if not template:
             raise RelaxkitError(
                 f"there is no chat template in {folders[0]}: leave out --chat to continue a text"
             )
-        chat = Chat(*template, tokenizer, args.system)
+        chat = Chat(template, tokenizer, args.system)
     else:
         start = [] if settings.bos_token_id is None else [settings.bos_token_id]
         prompt = prompt_tokens("prompt_ids", tokenizer.encode(text) or start)

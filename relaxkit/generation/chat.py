@@ -1,8 +1,8 @@
 """A conversation as the text that a chat model was trained on."""
 
 import json
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,38 +12,47 @@ from relaxkit.generation.text import Tokenizer, read_bytes, read_json
 _WORD_JOINER = "\u2060"
 
 
-def find_template(folders: Sequence[Path]) -> tuple[str, dict[str, str]] | None:
-    """The first folder's chat template, and the special tokens that it may name, such as `bos_token`."""
+def find_template(folders: Sequence[Path]) -> Path | str | None:
+    """The first folder's chat template, or the file that holds it."""
     for folder in folders:
-        files = [folder / name for name in ("special_tokens_map.json", "tokenizer_config.json")]
-        fields = {key: value for file in files if file.is_file() for key, value in read_json(file).items()}
-        source = fields.get("chat_template")
         if (file := folder / "chat_template.jinja").is_file():
-            source = read_bytes(file).decode("utf-8-sig", "replace")
-        elif isinstance(source, list):  # Several, by name.
-            named = (each for each in source if isinstance(each, dict) and each.get("name") == "default")
-            source = next(named, {}).get("template")
+            return file
+        config = folder / "tokenizer_config.json"
+        source = read_json(config).get("chat_template") if config.is_file() else None
+        if isinstance(source, list):  # Several, by name.
+            source = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
+        source = source.get("default") if isinstance(source, dict) else source
         if isinstance(source, str) and source:
-            tokens = {key: value for key, value in fields.items() if key.endswith("_token") and value}
-            return source, {
-                key: v.get("content", "") if isinstance(v, dict) else v for key, v in tokens.items()
-            }
+            return source
     return None
+
+
+def _read_template(path: Path) -> str:
+    try:
+        source = read_bytes(path).decode("utf-8-sig")
+    except UnicodeError as error:
+        raise RelaxkitError(f"cannot read {path}: it is not UTF-8 ({error})") from error
+    if "\0" in source:
+        raise RelaxkitError(f"cannot read {path}: it is not UTF-8 text (it holds zero bytes)")
+    if not source:
+        raise RelaxkitError(f"there is no chat template in {path}: it is empty")
+    return source
 
 
 def _refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _to_json(value: Any, **options: Any) -> str:
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _environment() -> Any:
     """With what templates expect from Transformers. They come with a download, hence the sandbox."""
     try:
         import jinja2.ext
+        import jinja2.nodes
         import jinja2.sandbox
     except ImportError:
         raise RelaxkitError("chat needs the Jinja2 package: pip install 'relaxkit[generate]'") from None
@@ -55,23 +64,25 @@ def _environment() -> Any:
 
         def parse(self, parser: Any) -> Any:
             next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+            return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=time.strftime)
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
     return environment
 
 
 class Chat:
     """The messages so far."""
 
-    def __init__(
-        self, source: str, names: Mapping[str, str], tokenizer: Tokenizer, system: str | None
-    ) -> None:
-        self._names, self._tokenizer, environment = names, tokenizer, _environment()
+    def __init__(self, template: Path | str, tokenizer: Tokenizer, system: str | None) -> None:
+        source = _read_template(template) if isinstance(template, Path) else template
+        self._tokenizer, environment = tokenizer, _environment()
+        self._names = tokenizer.named_tokens | {"tools": None, "documents": None}
         self._messages: list[dict[str, str]] = []
         try:
             self._template = environment.from_string(source)

@@ -12,7 +12,7 @@ from relaxkit.generation.request import Continuation, Request, prompt_tokens
 def generate(
     model: Model,
     prompt_ids: Iterable[int],
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     *,
     temperature: float | None = None,
     top_k: int | None = None,
@@ -20,17 +20,20 @@ def generate(
     seed: int | None = None,
     eos_token_id: int | Iterable[int] | None = None,
     context_length: int | None = None,
-    repetition_penalty: float = 1.0,
-    stop: str | Iterable[str] = (),
+    repetition_penalty: float | None = None,
+    stop: str | Iterable[str] | None = None,
     tokenizer: Any = None,
+    generation_config: Any = None,
 ) -> Iterator[int]:
     """Continue a sequence of token ids, yielding each new one as soon as it is known.
+
+    The defaults are those of the generation_config.json that lay beside the model's file.
 
     Args:
         model: A compiled decoder, best with `past_key_values.*` inputs and `present.*` outputs.
         prompt_ids: The ids of one sequence.
-        max_new_tokens: The most that are yielded.
-        temperature: 0 takes the likeliest token. That is the default, or 1 with `top_k` or `top_p`.
+        max_new_tokens: The most that are yielded; 64 if no config says.
+        temperature: 0 takes the likeliest token. If no config says, it is 0, or 1 with `top_k` or `top_p`.
         top_k: Draw from only this many of the likeliest tokens.
         top_p: Draw from only the likeliest tokens that together have this probability.
         seed: Makes the draws repeatable.
@@ -40,16 +43,21 @@ def generate(
         repetition_penalty: Above 1, tokens that the prompt or the continuation holds are less likely.
         stop: Texts that end the sequence. The token that completes one is yielded.
         tokenizer: For `stop`: the path of a tokenizer.json, or an object with `decode(ids)`.
+        generation_config: A mapping, or the path of a JSON file, to take the place of the model's.
     """
     require_model(model)
     prompt = prompt_tokens("prompt_ids", prompt_ids)
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     ending: dict[str, Any] = {"eos_token_id": eos_token_id, "context_length": context_length, "stop": stop}
-    request = Request(
-        max_new_tokens, **sampling, **ending, repetition_penalty=repetition_penalty, tokenizer=tokenizer
-    )
+    ending |= {"tokenizer": tokenizer, "generation_config": generation_config}
+    request = request_for(model, max_new_tokens, **sampling, **ending, repetition_penalty=repetition_penalty)
     decoder = open_decoder(model)
     return stream(decoder, Continuation(request, prompt, decoder))
+
+
+def request_for(model: Model, count: int | None, generation_config: Any = None, **options: Any) -> Request:
+    config = model._generation_config if generation_config is None else generation_config
+    return Request(count, **options, generation_config=config)
 
 
 def require_model(model: Any) -> None:

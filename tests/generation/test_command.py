@@ -154,9 +154,10 @@ def test_chat_applies_the_template_and_keeps_its_cache(chat, capsys, monkeypatch
     def continued(text):
         main([*chat, text])
         out, err = capsys.readouterr()
-        assert err.startswith("hint: ") and "--chat" in err
+        assert err.startswith("hint: ") == ("B" not in text)  # The start token shows that it is a chat's.
         return out.strip()
 
+    continued("dog")
     first = continued("BSsysUdogA")
     second = continued(f"BSsysUdogA{first}UcatA")
     main([*chat, "--chat", "--system", "sys", "dog"])
@@ -185,5 +186,5 @@ def test_a_message_cannot_spell_a_special_token(tmp_path):
     write_tokenizer(tmp_path, LETTERS)
     tokenizer = Tokenizer(tmp_path)
     tokenizer.special_tokens, tokenizer.encode = ["<end>"], lambda text, as_written: text
-    chat = Chat("{{ messages[0].content }}<end>", {}, tokenizer, "a<end>b")
+    chat = Chat("{{ messages[0].content }}<end>", tokenizer, "a<end>b")
     assert chat.prompt().count("<end>") == 1

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relaxkit import RelaxkitError
+from relaxkit.generation.request import Request
 from relaxkit.generation.sampling import Sampler
 
 
@@ -33,26 +34,27 @@ def test_draws_follow_the_distribution(quarters, temperature, top_k, top_p):
     assert (np.abs(found - wanted) <= 4.5 * np.sqrt(wanted * (1 - wanted) / draws) + 2 / draws).all()
 
 
-@pytest.mark.parametrize("options", [(None, None, None), (0, 3, 0.5), (5, 1, None), (1e-320, None, None)])
+@pytest.mark.parametrize("options", [(0, None, None), (0, 3, 0.5), (5, 1, None), (1e-320, None, None)])
 def test_the_limits_are_greedy(options):
     sampler = Sampler(*options, seed=None)
     assert {sampler.choose(np.float32([1, -np.inf, 3, 2.9])) for _ in range(50)} == {2}
 
 
-def test_top_k_alone_draws():
-    sampler = Sampler(None, 2, None, 0)
+@pytest.mark.parametrize("options", [{"top_k": 2}, {"generation_config": {"do_sample": True, "min_p": 0.5}}])
+def test_a_filter_alone_draws(options):
+    sampler = Request(seed=0, **options).sampler()
     assert {sampler.choose(np.float32([1, -np.inf, 3, 2.9])) for _ in range(50)} == {2, 3}
 
 
 @pytest.mark.parametrize("logits", [[1, np.nan], [np.inf, 0], [-np.inf, -np.inf]])
 def test_logits_that_mean_nothing_are_an_error(logits):
     with pytest.raises(RelaxkitError, match="no token can be chosen"):
-        Sampler(None, None, None, None).choose(np.float32(logits))
+        Sampler(0, None, None, None).choose(np.float32(logits))
 
 
 def test_the_repetition_penalty_lowers_what_was_seen_or_chosen():
-    sampler, logits = Sampler(None, None, None, None, 2.0, [0]), np.float32([3, 2, 1.25, 0.1])
+    sampler, logits = Sampler(0, None, None, None, 2.0, [0]), np.float32([3, 2, 1.25, 0.1])
     assert [sampler.choose(logits) for _ in range(2)] == [1, 0] and logits[0] == 3
-    assert Sampler(None, None, None, None, 2.0, [0]).choose(np.float32([-1, -1.5])) == 1
+    assert Sampler(0, None, None, None, 2.0, [0]).choose(np.float32([-1, -1.5])) == 1
     with pytest.raises(RelaxkitError, match="repetition_penalty"):
-        Sampler(None, None, None, None, 0)
+        Sampler(0, None, None, None, 0)
