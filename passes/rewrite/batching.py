@@ -17,52 +17,41 @@ from tvm import relax, tirx
 
 from relaxkit.passes.core import views
 from relaxkit.passes.core.epilogue import is_elementwise
-from relaxkit.passes.core.graph import Expr, Graph, Node, require, substitute
+from relaxkit.passes.core.graph import Node, reached, require, substitute
 from relaxkit.passes.patterns.attention import after_softmax
 from relaxkit.passes.patterns.tokens import sizes_in
-from relaxkit.passes.rewrite.kv_cache import Step, appended, with_main
+from relaxkit.passes.rewrite.kv_cache import Step, appended
+from relaxkit.passes.rewrite.lengths import Cut
+from relaxkit.passes.rewrite.own_scales import quantize_each_sequence
+from relaxkit.passes.rewrite.sequences import keeps_sequences_apart
 from relaxkit.tir_kernels.dims import as_expr, product, same
 
 
-class Batching:
-    """Of a `batched` step. Raises `Refusal` if a length matters in any other way."""
+class Batching(Cut):
+    """Of a `batched` step. Raises `Refusal` if a length matters in any other way, or if sequences mix."""
 
     def __init__(self, step: Step) -> None:
-        self.step = step
-        self.batch, self.total = step.tokens.shape[0], step.past + 1
-        self.builder = relax.BlockBuilder(step.mod)
-        blocks = step.main.body.blocks
-        bindings = [*step.made_inputs(self.builder), *(each for block in blocks for each in block.bindings)]
-        self.graph = Graph(bindings, self.builder)
-        self.reads_tokens = {self.graph.node(node.expr) for node in (step.tokens, *step.pasts)}
-        self.by_length, self._checked = set[Node](), set[Node]()
-        # With the sizes that are read from tensors of either kind.
-        self._token_sizes, self._length_sizes = set[Expr](), {step.past}
+        super().__init__(step.mod, step.main, step.inputs, step.past, step.past)
+        self.step, self.batch, self.total = step, step.tokens.shape[0], step.past + 1
+        before = set(self.graph)
+        quantize_each_sequence(self.graph, self.batch, self.reads_tokens)
+        self.reads_tokens |= set(self.graph) - before
+
+        def reads(node: Node) -> list[Node]:
+            return [] if node in self.by_length else node.args[1:] if node.expr in step.parts else node.args
+
+        needed = reached([self.graph.node(step.logits.expr)], reads) - self.by_length
         for node in self.graph:
-            sizes = sizes_in(node.value, node.expr.ty)
-            if self.reads_tokens.intersection(node.args) or sizes & self._token_sizes:
-                nodes, known = self.reads_tokens, self._token_sizes
-            elif self.by_length.intersection(node.args) or sizes & self._length_sizes:
-                nodes, known = self.by_length, self._length_sizes
-            else:
-                continue
-            nodes.add(node)
-            if node.op == "match_cast":
-                known |= sizes - {self.batch} - self._length_sizes
-        self.crossing = [
-            n for n in self.graph if n in self.by_length and self.reads_tokens.intersection(n.users)
-        ]
-        needed = [self.graph.node(step.logits.expr)]
-        for node in needed:
-            if node in self.reads_tokens and node.expr not in step.parts:
+            if node in needed and node.expr not in step.parts:
                 self._check(node)
-            args = node.args[1:] if node.expr in step.parts else node.args
-            needed += [arg for arg in dict.fromkeys(args) if arg not in self._checked]
-            self._checked.update(args)
+                require(
+                    keeps_sequences_apart(self.graph, node, self.batch),
+                    f"{node.name!r} may mix the values of several sequences",
+                )
 
     def _key_axis(self, node: Node) -> int | None:
         """The axis with one place for each key, if there is one."""
-        axes = [i for i, dim in enumerate(node.known_shape or ()) if sizes_in(dim) & self._length_sizes]
+        axes = [i for i, dim in enumerate(node.known_shape or ()) if sizes_in(dim) & self.length_sizes]
         is_plain = not axes or (len(axes) == 1 and same(node.shape[axes[0]], self.total))
         require(
             is_plain, f"the shape of {node.name!r} depends on the length, and not by one place for each key"
@@ -71,7 +60,7 @@ class Batching:
 
     def _check(self, node: Node) -> None:
         """Refuse an operator that would let the keys beyond a sequence's length reach its result."""
-        if not sizes_in(node.value, node.expr.ty, *(arg.expr.ty for arg in node.args)) & self._length_sizes:
+        if not sizes_in(node.value, node.expr.ty, *(arg.expr.ty for arg in node.args)) & self.length_sizes:
             return
         own, first = self._key_axis(node), self._key_axis(node.args[0]) if node.args else None
         if node.op in views.RESHAPES and own is not None and first is not None:
@@ -94,15 +83,8 @@ class Batching:
         found = {each for node in self.graph if node.op == "softmax" for each in after_softmax(node)[0]}
         return found | {user for node in found for user in node.users if user.op == "astype"}
 
-    def side(self) -> tvm.IRModule:
-        bindings = [
-            b
-            for b, node in zip(self.graph.bindings(), self.graph, strict=True)
-            if node not in self.reads_tokens
-        ]
-        result = relax.Tuple([node.expr for node in self.crossing])
-        sizes = relax.Var("sizes", relax.ShapeType([self.step.past, self.batch]))
-        return self._module([sizes], bindings, result)
+    def lengths_side(self) -> tvm.IRModule:
+        return self.side([self.step.past, self.batch], self.crossing)
 
     def main(self) -> tvm.IRModule:
         graph, step = self.graph, self.step
@@ -118,10 +100,8 @@ class Batching:
                 graph.replace(node, appended(graph, node.args[1], cache, part, step.past, lengths))
             elif node.op == "softmax" and self._key_axis(node) is not None:
                 self._hide_the_rest(node.args[0], lengths)
-        bindings = [b for b, node in zip(graph.bindings(), graph, strict=True) if node not in self.by_length]
-        return self._module(
-            [step.tokens.expr, lengths, step.length, cache, *stacked], bindings, step.logits.expr
-        )
+        params = [step.tokens.expr, lengths, step.length, cache, *stacked]
+        return self.module(params, self.bindings_without(self.by_length), step.logits.expr)
 
     def _stacked(self, value: Node) -> relax.Var:
         """The parameter that takes its place: every sequence's value, joined along the first axis."""
@@ -156,12 +136,3 @@ class Batching:
         hidden = graph.emit(relax.op.where(own, scores.expr, relax.const(-math.inf, scores.dtype)))
         for user in users:
             graph.replace(user, substitute(user.value, {scores.expr: hidden.expr}))
-
-    def _module(self, params: list[Expr], bindings: list[relax.Binding], result: Expr) -> tvm.IRModule:
-        """The bindings came from several blocks, so TVM finds the blocks anew."""
-        body, old = relax.SeqExpr([relax.BindingBlock(bindings)], result), self.step.main
-        main = relax.Function(params, body, self.builder.normalize(result).ty, old.is_pure, old.attrs)
-        mod = self.builder.get().clone()
-        mod.update_func(mod.get_global_var("main"), main)
-        mod = relax.transform.ConvertToDataflow(1)(relax.transform.ToNonDataflow()(mod))
-        return with_main(relax.BlockBuilder(mod), mod["main"])

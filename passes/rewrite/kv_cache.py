@@ -64,7 +64,7 @@ def cache_in_place(
     cache = relax.Var("kv_cache", relax.TensorType([capacity, as_expr(step.bytes_per_token)], "uint8"))
 
     builder, result = relax.BlockBuilder(step.mod), None
-    blocks = [relax.DataflowBlock(list(step.made_inputs(builder)))]
+    blocks = [relax.DataflowBlock(list(made_inputs(builder, step.inputs, past)))]
     for block in step.main.body.blocks:
         if isinstance(block, relax.DataflowBlock):
             graph = Graph(block.bindings, builder)
@@ -82,6 +82,22 @@ def cache_in_place(
     require(result is not None, "the logits come out of a branch or a loop")
     main = _with(step.main, [step.tokens.expr, step.length, cache], relax.SeqExpr(blocks, result))
     return CachedDecoder(with_main(builder, main), list(step.parts.values()), step.position_table_length())
+
+
+def made_inputs(
+    builder: relax.BlockBuilder, inputs: Sequence[tuple[str, Node]], past: Expr
+) -> Iterator[relax.VarBinding]:
+    """Bindings for the parameters that follow from the lengths."""
+    for role, node in inputs:
+        shape = [*map(as_expr, node.shape)]
+        if role == "positions":
+            count = builder.normalize(relax.op.arange(past, past + shape[-1], dtype=node.dtype))
+            spread = relax.op.reshape if same(product(node.shape[:-1]), 1) else relax.op.broadcast_to
+            yield relax.VarBinding(flat := relax.DataflowVar(node.name, count.ty), count)
+            yield relax.VarBinding(node.expr, builder.normalize(spread(flat, shape)))
+        elif role in ("mask", "zeros"):
+            fill = relax.op.ones if role == "mask" else relax.op.zeros
+            yield relax.VarBinding(node.expr, builder.normalize(fill(shape, node.dtype)))
 
 
 def with_main(builder: relax.BlockBuilder, main: relax.Function) -> tvm.IRModule:
@@ -234,19 +250,6 @@ class Step(_Decoder):
             halves = narrow and concat.dtype == "float32" and (len(shape), axis) == (4, 2)
             part = Part(tuple(shape), axis, "float16" if halves else concat.dtype, self.bytes_per_token)
             self.parts[concat.expr], self.bytes_per_token = part, part.end
-
-    def made_inputs(self, builder: relax.BlockBuilder) -> Iterator[relax.VarBinding]:
-        """Bindings for the parameters that follow from the lengths."""
-        for role, node in self.inputs:
-            shape = [*map(as_expr, node.shape)]
-            if role == "positions":
-                count = builder.normalize(relax.op.arange(self.past, self.past + shape[-1], dtype=node.dtype))
-                spread = relax.op.reshape if same(product(node.shape[:-1]), 1) else relax.op.broadcast_to
-                yield relax.VarBinding(flat := relax.DataflowVar(node.name, count.ty), count)
-                yield relax.VarBinding(node.expr, builder.normalize(spread(flat, shape)))
-            elif role in ("mask", "zeros"):
-                fill = relax.op.ones if role == "mask" else relax.op.zeros
-                yield relax.VarBinding(node.expr, builder.normalize(fill(shape, node.dtype)))
 
     def position_table_length(self) -> int | None:
         """The rows of the shortest constant that is indexed by the positions themselves."""

@@ -12,10 +12,11 @@ from relaxkit.api.model import Model
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import numpy_dtype
 from relaxkit.generation import decoders
-from relaxkit.generation.cache import Cache
+from relaxkit.generation.cache import Cache, layout
 from relaxkit.generation.decoders import Decoder, InPlaceDecoder
-from relaxkit.generation.loop import require_model, stream
-from relaxkit.generation.request import Continuation, Request, prompt_tokens
+from relaxkit.generation.loop import request_for, require_model, stream
+from relaxkit.generation.request import Continuation, prompt_tokens
+from relaxkit.generation.rewriting import rewritten_program, with_notes
 from relaxkit.generation.sampling import whole_number
 
 _log = logging.getLogger("relaxkit")
@@ -24,7 +25,7 @@ _log = logging.getLogger("relaxkit")
 def generate_batch(
     model: Model,
     prompts: Iterable[Iterable[int]],
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     *,
     batch_size: int = 16,
     **options: Any,
@@ -39,7 +40,8 @@ def generate_batch(
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
         raise RelaxkitError(f"prompts must be several sequences of token ids, got {prompts!r:.80}")
     checked = [prompt_tokens(f"prompts[{i}]", prompt) for i, prompt in enumerate(prompts)]
-    request, size = Request(max_new_tokens, **options), whole_number("batch_size", batch_size, 1)
+    request = request_for(model, max_new_tokens, **options)
+    size = whole_number("batch_size", batch_size, 1)
     if not checked:
         return []
     decoder, sequences, repeats = decoders.open_decoder(model), [], defaultdict[Any, Any](itertools.count)
@@ -58,35 +60,49 @@ def generate_batch(
 
 def _run_alone(decoder: Decoder, sequence: Continuation, count: int | None = None) -> None:
     """Up to `count` more tokens."""
-    known = [*sequence.prompt, *sequence.new]
-    if sequence.new:  # The last token goes by itself, or the end of the context would pass for an error.
-        decoder.step(decoder.rewind(known[:-1]))
-    sequence.pending = decoder.rewind(known)
+    if not sequence.new:
+        sequence.pending = decoder.rewind(sequence.prompt)
     deque(itertools.islice(stream(decoder, sequence), count), maxlen=0)
 
 
 def _run_together(decoder: Any, batch: "Batch", waiting: deque[Continuation]) -> None:
     running: list[Continuation] = []
+
+    def step_alone(sequence: Continuation) -> None:
+        """One token, after which the sequence joins the batch."""
+        _run_alone(decoder, sequence, 1)
+        if not sequence.is_done:
+            batch.add(decoder)
+            running.append(sequence)
+
+    def leave(slot: int) -> Continuation:
+        batch.remove(slot)
+        running[slot], running[-1] = running[-1], running[slot]
+        return running.pop()
+
+    def take_out(slot: int) -> None:
+        decoder.resume([*running[slot].prompt, *running[slot].new[:-1]], batch.cache, slot)
+        step_alone(leave(slot))
+
     while waiting or running:
         while waiting and len(running) < batch.slots:
-            _run_alone(decoder, sequence := waiting.popleft(), 1)
-            if not sequence.is_done:
-                batch.add(decoder)
-                running.append(sequence)
+            step_alone(waiting.popleft())
         if not running:
             return
         try:
-            rows = batch.step([sequence.pending[0] for sequence in running])
+            stale = [i for i, n in enumerate(batch.lengths) if decoder.validity.ends_between(n, n + 1)]
+            rows = None if stale else batch.step([sequence.pending[0] for sequence in running])
         except RelaxkitError:  # Most likely the longest has outgrown a table. Alone, it finds out.
-            _run_alone(decoder, running[int(np.argmax(batch.lengths))])
-        else:
-            for sequence, logits in zip(running, rows, strict=True):
-                sequence.advance(logits)
+            stale, rows = [int(np.argmax(batch.lengths))], None
+        if rows is None:
+            for slot in reversed(stale):
+                take_out(slot)
+            continue
+        for sequence, logits in zip(running, rows, strict=True):
+            sequence.advance(logits)
         for slot in reversed(range(len(running))):
             if running[slot].is_done:
-                batch.remove(slot)
-                running[slot] = running[-1]
-                running.pop()
+                leave(slot)
 
 
 class Batch:
@@ -95,18 +111,18 @@ class Batch:
     def __init__(self, decoder: Decoder, slots: int) -> None:
         self.slots, self.lengths = slots, list[int]()
         self._program, self._side = (
-            decoders.rewritten_program(decoder.model, decoder.interface, name, rewrite)
+            rewritten_program(decoder.model, decoder.interface, name, rewrite)
             for name, rewrite in (("generate_batch", _main), ("generate_side", _side))
         )
         self._names = [spec.name for spec in self._program.inputs]
         self._token_type = numpy_dtype(self._program.inputs[0].dtype or "int64")
-        self._cache = Cache(self._program, slots)
+        self.cache = Cache(self._program, slots)
 
     def add(self, decoder: InPlaceDecoder) -> None:
         """Take over what the decoder has read."""
         length = len(decoder.tokens)
-        self._cache.make_room(length + 1, max(self.lengths, default=0))
-        self._cache.take(len(self.lengths), decoder.cache, 0, length)
+        self.cache.make_room(length + 1, max(self.lengths, default=0))
+        self.cache.take(len(self.lengths), decoder.cache, 0, length)
         self.lengths.append(length)
 
     def remove(self, slot: int) -> None:
@@ -114,17 +130,17 @@ class Batch:
         length = self.lengths.pop()
         if slot < len(self.lengths):
             self.lengths[slot] = length
-            self._cache.take(slot, self._cache, len(self.lengths), length)
+            self.cache.take(slot, self.cache, len(self.lengths), length)
 
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Add a token to each sequence, and return a row of logits for each."""
         longest = max(self.lengths)
-        self._cache.make_room(longest + 1, longest)
+        self.cache.make_room(longest + 1, longest)
         sides = {n: self._side.run({"sizes": np.array([n, 1])}) for n in set(self.lengths)}
         ranks = (len(spec.shape or ()) for spec in self._program.inputs[4:])
         stacked = map(_stacked, zip(*map(sides.__getitem__, self.lengths), strict=True), ranks)
         ids = np.array(tokens, self._token_type)[:, None]
-        arguments = ids, np.array(self.lengths), np.array([longest]), self._cache.tensor, *stacked
+        arguments = ids, np.array(self.lengths), np.array([longest]), self.cache.tensor, *stacked
         (logits,) = self._program.run(dict(zip(self._names, arguments, strict=True)))
         self.lengths = [length + 1 for length in self.lengths]
         return logits.reshape(len(tokens), -1)
@@ -148,11 +164,11 @@ def _batching(mod: Any, roles: Sequence[str], logits: int, presents: Sequence[in
 
 def _main(*arguments: Any) -> Any:
     batching = _batching(*arguments)
-    return decoders.with_notes(batching.main(), list(batching.step.parts.values()))
+    return with_notes(batching.main(), **layout(list(batching.step.parts.values())))
 
 
 def _side(*arguments: Any) -> Any:
-    return _batching(*arguments).side()
+    return _batching(*arguments).lengths_side()
 
 
 def open_batch(decoder: Decoder, slots: int) -> Batch | None:

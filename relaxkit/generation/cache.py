@@ -1,5 +1,6 @@
 """The memory of a KV cache that a program writes in place, on that program's device."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,11 @@ from relaxkit.runtime.program import Program
 
 # Room for this many new tokens is made at first; after that the cache doubles when it is full.
 FIRST_ROOM = 256
+
+
+def layout(parts: Sequence[Any]) -> dict[str, Any]:
+    """The notes that a program needs for its `Cache`."""
+    return {"parts": [dataclasses.asdict(part) for part in parts], "bytes_per_token": parts[-1].end}
 
 
 class Cache:

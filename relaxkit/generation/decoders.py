@@ -1,10 +1,8 @@
 """One sequence's way through a model, with whatever the model keeps from one step to the next."""
 
-import dataclasses
-import json
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +10,10 @@ import numpy as np
 from relaxkit.api.model import Model
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import numpy_dtype
-from relaxkit.compiler.options import Variant
-from relaxkit.generation.cache import Cache
+from relaxkit.generation.cache import Cache, layout
 from relaxkit.generation.interface import Interface
-from relaxkit.runtime.devices import resolve_target
+from relaxkit.generation.rewriting import rewritten_program, with_notes
+from relaxkit.generation.validity import Validity, validity_notes, validity_of
 from relaxkit.runtime.program import Program
 
 _log = logging.getLogger("relaxkit")
@@ -26,6 +24,7 @@ _LEAK = 0.1
 # What is known of the models seen so far.
 _refused: "weakref.WeakSet[Model]" = weakref.WeakSet()
 _looks_ahead: "weakref.WeakKeyDictionary[Model, bool]" = weakref.WeakKeyDictionary()
+_validity: "weakref.WeakKeyDictionary[Model, Validity]" = weakref.WeakKeyDictionary()
 
 
 class Decoder:
@@ -37,7 +36,7 @@ class Decoder:
     def __init__(self, model: Model, interface: Interface) -> None:
         self.model, self.interface = model, interface
         self.tokens: list[int] = []
-        self._pasts: dict[str, np.ndarray] | None = None
+        self._pasts: dict[str, np.ndarray] = {}
         fixed = interface.fixed_length
         if fixed is not None and (fixed != 1 or not interface.presents):
             raise RelaxkitError(
@@ -45,31 +44,45 @@ class Decoder:
                 "export it with a symbolic length"
             )
         self.one_at_a_time = fixed == 1
+        self.validity = Validity()
+        # The length of the sequence when its last keys were cached.
+        self._read_at = 0
 
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Add tokens to the sequence, and return the logits of the one that follows."""
+        past, total = len(self.tokens), len(self.tokens) + len(tokens)
+        if self.one_at_a_time and self.validity.ends_between(1, total):
+            raise RelaxkitError(
+                "its rotary table changes at this length, and without a causal mask it cannot read the "
+                "sequence again: export it with one"
+            )
+        if past and self.validity.ends_between(self._read_at, total):
+            past, tokens = 0, [*self.tokens, *tokens]
         for piece in ([token] for token in tokens) if self.one_at_a_time else [tokens]:
-            logits = self._run(piece)
-            self.tokens += piece
+            logits = self._run(piece, past)
+            self.tokens[past:] = piece
+            self._read_at = past = len(self.tokens)
         return logits
 
     def rewind(self, prompt: list[int]) -> list[int]:
         """Keep what was read of the start of `prompt`, and return the rest: one token at least."""
         pairs = zip(self.tokens, prompt[:-1], strict=False)
         shared = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(self.tokens), len(prompt) - 1))
-        if shared < len(self.tokens) and self._pasts:  # A state cannot be cut short.
-            shared, self._pasts = 0, None
-        if self.interface.having("has_past") and shared < len(prompt) - 1:  # That branch may take only one.
-            shared, self._pasts = 0, None
+        if (
+            (shared < len(self.tokens) and self._pasts)  # A state cannot be cut short.
+            or (self.interface.having("has_past") and shared < len(prompt) - 1)  # That branch may take one.
+            or (self.validity.mixes_tokens and not self.one_at_a_time)
+        ):
+            shared = 0
         self.tokens = prompt[:shared]
         return prompt[shared:]
 
-    def _run(self, tokens: Sequence[int]) -> np.ndarray:
+    def _run(self, tokens: Sequence[int], past: int) -> np.ndarray:
         interface = self.interface
         if interface.presents:
-            self._pasts = self._pasts or interface.empty_pasts()
-            outputs = self.model.run(interface.feed(tokens, len(self.tokens)) | self._pasts)
-            self._pasts = {name: outputs[i] for name, i in zip(self._pasts, interface.presents, strict=True)}
+            pasts = self._pasts if past else interface.empty_pasts()
+            outputs = self.model.run(interface.feed(tokens, past) | pasts)
+            self._pasts = {name: outputs[i] for name, i in zip(pasts, interface.presents, strict=True)}
         else:
             outputs = self.model.run(interface.feed([*self.tokens, *tokens], 0))
         logits = outputs[interface.logits]
@@ -86,14 +99,19 @@ class InPlaceDecoder(Decoder):
         self.limit = program.notes["positions"]
         self.cache = Cache(program)
 
-    def _run(self, tokens: Sequence[int]) -> np.ndarray:
-        past = len(self.tokens)
+    def resume(self, tokens: list[int], cache: Cache, slot: int) -> None:
+        """Take over a sequence from a batch."""
+        self.cache.make_room(len(tokens) + 1, 0)
+        self.cache.take(0, cache, slot, len(tokens))
+        self.tokens, self._read_at = tokens, len(tokens)
+
+    def _run(self, tokens: Sequence[int], past: int) -> np.ndarray:
         self.cache.make_room(past + len(tokens), past)
         if not past and self.interface.having("has_past"):
             # Traced with one token, a merged export's branch for a past may lack the causal mask.
-            logits = super()._run(tokens)
-            self.cache.write(list((self._pasts or {}).values()), len(tokens))
-            self._pasts = None
+            logits = super()._run(tokens, 0)
+            self.cache.write(list(self._pasts.values()), len(tokens))
+            self._pasts = {}
             return logits
         arguments = np.array([tokens], self._token_type), np.array([past]), self.cache.tensor
         return self._program.run(dict(zip(self._names, arguments, strict=True)))[0].reshape(-1)
@@ -104,7 +122,7 @@ class InPlaceDecoder(Decoder):
             return False
         firsts = []
         for following in (0, 1):
-            self._run([1, following])
+            self._run([1, following], 0)
             firsts.append(self.cache.read(1))
         return any(abs(a - b).max() > _LEAK * abs(a).max() for a, b in zip(*firsts, strict=True))
 
@@ -112,14 +130,19 @@ class InPlaceDecoder(Decoder):
 def open_decoder(model: Model) -> Decoder:
     """A decoder at the start of a sequence. The first one for a model compiles its in-place form."""
     interface = Interface.of(model.inputs, model.outputs)
-    plain = Decoder(model, interface)
+    decoder, notes = Decoder(model, interface), None
     if interface.presents and model not in _refused:
         try:
-            return _open_in_place(model, interface)
+            decoder = in_place = _open_in_place(model, interface)
+            notes = in_place._program.notes
         except RelaxkitError as error:
             _refused.add(model)
             _log.warning("the KV cache is copied for each token, which is slower: %s", error)
-    return plain
+    if interface.presents and not interface.fixed_length:
+        if model not in _validity:
+            _validity[model] = validity_of(model, interface, notes)
+        decoder.validity = _validity[model]
+    return decoder
 
 
 def _open_in_place(model: Model, interface: Interface) -> InPlaceDecoder:
@@ -133,39 +156,11 @@ def _open_in_place(model: Model, interface: Interface) -> InPlaceDecoder:
 
 
 def _in_place_program(model: Model, interface: Interface) -> Program:
-    def rewrite(*arguments: Any) -> Any:
+    def rewrite(module: Any, *arguments: Any) -> Any:
         from relaxkit.passes.rewrite.kv_cache import cache_in_place
 
-        cached = cache_in_place(*arguments)
-        return with_notes(cached.module, cached.parts, positions=cached.positions)
+        cached = cache_in_place(module, *arguments)
+        facts = {} if interface.fixed_length else validity_notes(module, interface)
+        return with_notes(cached.module, **layout(cached.parts), positions=cached.positions, **facts)
 
     return rewritten_program(model, interface, "generate", rewrite)
-
-
-def with_notes(module: Any, parts: Sequence[Any], **more: Any) -> Any:
-    from relaxkit.compiler.driver import NOTES
-
-    notes = {"parts": [dataclasses.asdict(part) for part in parts], "bytes_per_token": parts[-1].end}
-    return module.with_attr(NOTES, json.dumps(notes | more))
-
-
-def rewritten_program(model: Model, interface: Interface, name: str, rewrite: Callable[..., Any]) -> Program:
-    """The program for the module that `rewrite` makes from the arguments of `cache_in_place`."""
-
-    def prepare(module: Any) -> Any:
-        from relaxkit.passes.core.graph import Refusal
-        from relaxkit.tir_kernels.cpu.machine import Machine
-
-        options = model._options
-        narrow = options.precision not in ("float32", "int16") and (
-            options.is_for_gpu or Machine.of(resolve_target(options.target)).converts_float16
-        )
-        roles = [role for role in interface.roles if role not in ("has_past", "one")]
-        try:
-            return rewrite(module, roles, interface.logits, interface.presents, narrow)
-        except Refusal as refusal:
-            raise RelaxkitError(str(refusal)) from None
-
-    step = interface.feed([0], past=1)
-    values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}
-    return model._variants.program(Variant(name, {"values": values}, prepare))

@@ -73,6 +73,11 @@ class Interface:
         return [spec for spec, role in zip(self.inputs, self.roles, strict=True) if role in roles]
 
     @property
+    def graph_roles(self) -> list[str]:
+        """Those of the inputs that a rewritten program does not take as constants."""
+        return [role for role in self.roles if role not in ("has_past", "one")]
+
+    @property
     def fixed_length(self) -> int | None:
         """How many tokens every call must have, if the export did not leave that open."""
         return _fixed((self.having("tokens")[0].shape or [None])[-1])

@@ -121,7 +121,7 @@ def llama(groups=2, positions=400, dtype="float32"):
     return _finish(b, b.linear(norm(x), HIDDEN, VOCABULARY), presents, groups)
 
 
-def microsoft(groups=2, positions=40, dtype="float32"):
+def microsoft(groups=2, positions=40, dtype="float32", **product):
     """As ONNX Runtime's model builder writes one: contributed operators, and 4-bit weights."""
     b, ms = Builder(dtype), {"domain": "com.microsoft"}
     ids = b.input("input_ids", ["batch", "new"], "int64")
@@ -133,7 +133,7 @@ def microsoft(groups=2, positions=40, dtype="float32"):
     def linear(x, columns):
         packed = b.random.integers(0, 256, (columns, HIDDEN // 32, 16), np.uint8)
         scales = b.random.uniform(0.02, 0.05, columns * HIDDEN // 32)
-        return b.MatMulNBits(x, packed, scales, K=HIDDEN, N=columns, bits=4, block_size=32, **ms)
+        return b.MatMulNBits(x, packed, scales, K=HIDDEN, N=columns, bits=4, block_size=32, **product, **ms)
 
     x, presents = b.Gather(b.table(VOCABULARY, HIDDEN), ids), []
     y = b.SimplifiedLayerNormalization(x, b.random.uniform(0.5, 1.5, HIDDEN), axis=-1, epsilon=1e-5)
@@ -156,6 +156,33 @@ def microsoft(groups=2, positions=40, dtype="float32"):
         y, _, _, x = b.SkipSimplifiedLayerNormalization(x, linear(mixed, HIDDEN), gamma, outputs=4, **ms)
         b.nodes[-1].output[1:3] = ["", ""]
     return _finish(b, linear(y, VOCABULARY), presents, groups)
+
+
+def attending(*, mix=None, angles=None, scores=None):
+    """One head of rotary attention.
+
+    `mix(b, x)` changes the embeddings, `angles(b, places, total)` gives the rotary angles, and
+    `scores(b, x)` changes the scores.
+    """
+    b = Builder()
+    ids = b.input("input_ids", ["batch", "new"], "int64")
+    total = b.size(b.input("attention_mask", ["batch", "total"], "int64"), 1)
+    places = b.input("position_ids", ["batch", "new"], "int64")
+    turns = angles(b, places, total) if angles else b.Gather(_rotary_angles(200), places)
+    cos, sin = (f(b.Unsqueeze(b.Concat(turns, turns, axis=2), [1])) for f in (b.Cos, b.Sin))
+    x = b.Gather(b.table(VOCABULARY, WIDTH), ids)
+    x = b.Unsqueeze(mix(b, x) if mix else x, [1])
+
+    def rotated(x):
+        first, second = b.Slice(x, [0], [WIDTH // 2], [3]), b.Slice(x, [WIDTH // 2], [LAST], [3])
+        return b.Add(b.Mul(x, cos), b.Mul(b.Concat(b.Neg(second), first, axis=3), sin))
+
+    q, k, v = (b.linear(x, WIDTH, WIDTH) for _ in range(3))
+    k, v = (b.Concat(*pair, axis=2) for pair in zip(_pasts(b, 0, 1), (rotated(k), v), strict=True))
+    products = b.Mul(b.MatMul(rotated(q), b.Transpose(k, perm=[0, 1, 3, 2])), WIDTH**-0.5)
+    causal = b.Where(b.LessOrEqual(b.Range(0, total, 1), b.Unsqueeze(places, [1, 3])), 0.0, -np.inf)
+    weights = b.Softmax(b.Add(scores(b, products) if scores else products, causal), axis=-1)
+    return _finish(b, b.linear(b.Squeeze(b.MatMul(weights, v), [1]), WIDTH, VOCABULARY), [k, v], 1)
 
 
 def summing(

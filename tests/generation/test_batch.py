@@ -17,16 +17,6 @@ def llama():
     return relaxkit.compile(decoders.llama())
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The lengths of the sequences in each step of a batch."""
-    seen, step = [], batch.Batch.step
-    monkeypatch.setattr(
-        batch.Batch, "step", lambda self, ids: seen.append(self.lengths[:]) or step(self, ids)
-    )
-    return seen
-
-
 def alone(model, prompts, *arguments, **options):
     return [list(relaxkit.generate(model, prompt, *arguments, **options)) for prompt in prompts]
 
