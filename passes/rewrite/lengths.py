@@ -22,7 +22,7 @@ class Cut:
         past: Dim,
         length: Expr,
     ) -> None:
-        """`inputs` are parameters with their roles, for tokens after `past` others. `length` is a variable."""
+        """`inputs` are roles and parameters, for tokens after `past` others. `length` is a variable."""
         self.builder, self._main = relax.BlockBuilder(mod), main
         own = (each for block in main.body.blocks for each in block.bindings)
         self.graph = Graph([*made_inputs(self.builder, inputs, as_expr(past)), *own], self.builder)

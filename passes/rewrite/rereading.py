@@ -13,7 +13,7 @@ from tvm import relax, tirx
 
 from relaxkit.passes.core import views
 from relaxkit.passes.core.epilogue import is_elementwise
-from relaxkit.passes.core.graph import Node, reached
+from relaxkit.passes.core.graph import Expr, Node, reached
 from relaxkit.passes.patterns.tokens import Tokens, sizes_in
 from relaxkit.passes.rewrite.lengths import Cut
 from relaxkit.tir_kernels.dims import as_dim, as_expr, is_static, simplify
@@ -36,7 +36,7 @@ class Rereading(Cut):
     ) -> None:
         main = mod["main"]
         length = main.params[list(roles).index("tokens")].ty.shape[1]
-        sizes = {}
+        sizes: dict[Expr, Expr] = {}
         for i, param in enumerate(main.params[: len(roles)]):
             wanted = shapes.get(i, [*[1] * (param.ty.ndim - 1), length])
             pairs = zip(Node(param).shape, wanted, strict=True)
@@ -60,7 +60,7 @@ class Rereading(Cut):
         return any("float" in node.dtype and rows.intersection(node.args) for node in above - rows)
 
     def changing(self) -> list[Node]:
-        """The values that reach the cache, and that may be others at the same position of a longer sequence."""
+        """The values that reach the cache, and may differ at the same position of a longer sequence."""
         unsteady = set[Node]()
         for node in self.graph:
             if node in self.by_length and (unsteady.intersection(node.args) or not self._is_steady(node)):

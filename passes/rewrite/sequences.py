@@ -71,9 +71,10 @@ def _axes_worked_along(node: Node, first: Node, batch: Expr) -> Any:
     if node.op == "pad":
         return [i // 2 for i, width in enumerate(node.attrs.pad_width) if width]
     if node.op == "strided_slice":
-        cuts = views.slices(node) or [(None, None, None)]
-        kept = all(axis is not None and batch not in sizes_in(begin) for axis, begin, _ in cuts)
-        return [axis for axis, *_ in cuts] if kept else None
+        cuts = views.slices(node)
+        if cuts is None or batch in sizes_in(*(as_expr(begin) for _, begin, _ in cuts)):
+            return None
+        return [axis for axis, *_ in cuts]
     if node.op not in _ALONG_AXES:
         return None
     axes = node.attrs.axes if node.op in NORMS else node.attrs.axis

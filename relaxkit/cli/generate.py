@@ -1,7 +1,7 @@
 """Continue a text with a decoder model.
 
-The new text goes to standard output as it is made, and the speed to standard error. The defaults are those of the
-model's generation_config.json.
+The new text goes to standard output as it is made, and the speed to standard error.
+The defaults are those of the model's generation_config.json.
 """
 
 import argparse

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -69,7 +68,7 @@ class Tokenizer:
         return self._tokenizer.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
     def stream(self, prompt: Sequence[int], tokens: Iterable[int], stop: Sequence[str] = ()) -> Iterator[str]:
-        """The text of `tokens` piece by piece, without special tokens, up to the first of the `stop` texts."""
+        """The text of `tokens` piece by piece, without special tokens, up to the first `stop` text."""
         pieces, stops = Pieces(self.decode, prompt), Stops(self, prompt, stop) if stop else None
         # Each token that may be part of a stop text: as it is shown, and as it is spelt.
         held = deque[tuple[str, str]]()
@@ -83,7 +82,9 @@ class Tokenizer:
                 free -= len(spelt)
                 yield from filter(None, [shown])
             if is_met:
-                yield from filter(None, [os.path.commonprefix([held[0][0], held[0][1][: max(free, 0)]])])
+                shown, spelt = held[0]
+                if free > 0 and shown.startswith(spelt[:free]):
+                    yield spelt[:free]
                 return
         yield from filter(None, [*(shown for shown, _ in held), pieces.unfinished])
 
@@ -96,7 +97,7 @@ def _tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def _declared_tokens(fields: dict[str, Any], config: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
-    """The named tokens' texts, and all added tokens by text. A configuration may add some to tokenizer.json."""
+    """The named tokens' texts, and all added tokens by text. A configuration may add some."""
 
     def special(token: Any) -> dict[str, Any]:
         return {"content": token, "special": True} if isinstance(token, str) else token | {"special": True}
@@ -176,7 +177,8 @@ class Settings:
         self.eos_token_id = _first(found, ["eos_token_id"])
         self.bos_token_id = _first(found, ["bos_token_id"])
         self.context_length = _first(found, _CONTEXT_KEYS)
-        self.source, self.generation = next(iter(files.items()), (None, {}))
+        self.source = next(iter(files), None)
+        self.generation = files[self.source] if self.source else {}
         if isinstance(search := self.generation.get("search"), dict):
             self.generation = search | {
                 "max_length": None

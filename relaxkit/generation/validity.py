@@ -61,7 +61,7 @@ def validity_of(model: Model, interface: Interface, notes: Mapping[str, Any] | N
 
 
 def _comparing(program: Program) -> Callable[[int, int], bool]:
-    """The tables grow with the length, so they are compared for each token only in a span where they change."""
+    """The tables grow with the length, so only a span in which they change is searched by token."""
     tables = functools.lru_cache(2)(lambda length: program.run({"sizes": np.array([length])}))
 
     @functools.lru_cache(_REMEMBERED)
