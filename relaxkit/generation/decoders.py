@@ -51,7 +51,7 @@ class Decoder:
     def step(self, tokens: Sequence[int]) -> np.ndarray:
         """Add tokens to the sequence, and return the logits of the one that follows."""
         past, total = len(self.tokens), len(self.tokens) + len(tokens)
-        if self.one_at_a_time and self.validity.ends_between(1, total):
+        if self.one_at_a_time and self.validity.ends_between(min(2, total), total):
             raise RelaxkitError(
                 "its rotary table changes at this length, and without a causal mask it cannot read the "
                 "sequence again: export it with one"

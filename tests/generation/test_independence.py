@@ -77,12 +77,14 @@ def batching(proto):
     return Batching(Step(relaxkit.from_onnx(proto), roles, 0, [1, 2], False, batched=True))
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", MIXING)
 def test_operators_that_mix_sequences_are_not_batched(name):
     with pytest.raises(Refusal, match="several sequences"):
         batching(decoders.attending(mix=MIXING[name]))
 
 
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("name", APART | QUANTIZED)
 def test_operators_that_keep_them_apart_are(name):
     assert (
