@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import onnx
 from onnx.defs import OpSchema
@@ -84,8 +84,11 @@ class _Survey:
             if (key := function_key(node)) not in self.functions:
                 self._check(node, opsets)
             else:
+                function = self.functions[key]
+                declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
+                for attribute in node.attribute:
+                    _expect_declared(node, attribute, declared)
                 if (key, depth) not in self.sizes:
-                    function = self.functions[key]
                     inner = {**opsets, **graphs.opsets_of(function.opset_import)}
                     self.sizes[key, depth] = self.count(function.node, inner, depth + 1)
                 total += self.sizes[key, depth]
@@ -106,10 +109,16 @@ class _Survey:
         )
         if schema is not None:
             _check_against_schema(node, schema)
-        elif converter is not None and converter.standard and not domain:
+        elif converter is not None and converter.standard:
             raise Invalid(f"{graphs.label(node)}: opset {opsets[domain]} has no such operator")
+        elif converter is not None and (lacking := next(converter.lacking(node), None)):
+            raise Invalid(f"{graphs.label(node)} lacks its input {lacking}")
         for part in converter.unhandled(node) if converter else ():
             self.unsupported[f"{name} with {part}"].append(graphs.name_of(node))
+
+
+def _expect_declared(node: onnx.NodeProto, attribute: onnx.AttributeProto, declared: Container[str]) -> None:
+    expect(attribute.name in declared, f"{graphs.label(node)} has the unknown attribute {attribute.name!r}")
 
 
 def _check_against_schema(node: onnx.NodeProto, schema: OpSchema) -> None:
@@ -124,7 +133,7 @@ def _check_against_schema(node: onnx.NodeProto, schema: OpSchema) -> None:
         expect(name or not needed, f"{where} lacks its input {formal.name}")
     declared = schema.attributes
     for attribute in node.attribute:
-        expect(attribute.name in declared, f"{where} has the unknown attribute {attribute.name!r}")
+        _expect_declared(node, attribute, declared)
         right_type = attribute.type == int(declared[attribute.name].type)  # type: ignore[call-overload]
         expect(right_type, f"{where} has the wrong type for its attribute {attribute.name!r}")
     for name in declared.keys() - {attribute.name for attribute in node.attribute}:

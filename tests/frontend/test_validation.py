@@ -48,6 +48,14 @@ def test_one_error_lists_everything_unsupported():
         ("y = Gather<axis=1>(x, far)", 17, "index 4"),
         ("y = ConstantOfShape(huge)", 17, "too large"),
         ('y = Pad<mode="mirror">(x, far)', 17, "mode='mirror' is not supported"),
+        ("y = com.microsoft.FastGelu<bias=1.0>(x)", 17, "with the attribute bias"),
+        ("y = com.microsoft.Gelu<consumed_inputs=[0]>(x)", 17, "with the attribute consumed_inputs"),
+        ('y = com.microsoft.Gelu<approximate="tanh">(x)', 17, "with the attribute approximate"),
+        ("y = com.microsoft.Gelu(x, g)", 17, "with input 1"),
+        ("y = com.microsoft.BiasGelu(x)", 17, "lacks its input bias"),
+        ("y = SimplifiedLayerNormalization<scale=2.0>(x, g)", 17, "with the attribute scale"),
+        ('y = Gelu<approximate="sigmoid">(x)', 20, "sigmoid"),
+        ("y = Mish<beta=2.0>(x)", 18, "unknown attribute 'beta'"),
         ("n, y = com.microsoft.SkipLayerNormalization(x, x, g)", 17, "output 1 is not supported"),
     ],
 )
@@ -71,6 +79,12 @@ def test_local_functions_with_attributes():
             q = LeakyRelu<alpha: float = @a>(p) }}""")  # fmt: skip
     x = rand(0, 3, 4)
     np.testing.assert_allclose(compiled(proto).run({"x": x})[0], np.where(x < 0, x / 4, 2 * x), rtol=1e-6)
+
+
+def test_an_attribute_that_a_local_function_does_not_declare_is_refused():
+    proto = model(f"{SIGNATURE} {{ y = local.F<slope=0.5>(x) }} {FUNCTION} F (p) => (q) {{ q = Relu(p) }}")
+    with pytest.raises(RelaxkitError, match="unknown attribute 'slope'"):
+        relaxkit.from_onnx(proto)
 
 
 def test_functions_that_never_end_or_explode_are_refused():

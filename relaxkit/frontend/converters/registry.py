@@ -1,9 +1,10 @@
 """The table of converters.
 
 A converter's signature says what it handles. Positional parameters are the node's inputs, and keyword-only
-parameters its attributes; a node with any other is refused. An attribute that later opsets turned into an
-input arrives in the positional parameter of its name, as a constant. Two keywords are special, if they have
-no default: `opset`, and `wanted`, which tells for each output whether anything reads it.
+parameters its attributes; a node with any other is refused, and so is an input whose parameter has the type
+`None`. An attribute that ONNX's later opsets turned into an input arrives in the positional parameter of its
+name, as a constant. Two keywords are special, if they have no default: `opset`, and `wanted`, which tells for
+each output whether anything reads it.
 """
 
 import inspect
@@ -43,12 +44,14 @@ class Converter:
         parameters = inspect.signature(function).parameters.values()
         self.function = function
         self.standard = standard
-        self.defaults = {**_WITHOUT_EFFECT, **(defaults or {})}
-        self.inputs = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        self.defaults = {**(_WITHOUT_EFFECT if standard else {}), **(defaults or {})}
+        self.inputs = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        # Only a schema tells a former attribute from an unknown one that happens to have a parameter's name.
+        self.former_attributes = {p.name for p in self.inputs if standard}
         self.variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self.special = {p.name for p in parameters if p.name in ("opset", "wanted") and p.default is p.empty}
         self.keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY} - self.special
-        self.attributes = {*self.keywords, *self.inputs, *passed_on, *self.defaults}
+        self.attributes = {*self.keywords, *self.former_attributes, *passed_on, *self.defaults}
 
     def _handles(self, name: str, value: Any) -> bool:
         return name in self.attributes and self.defaults.get(name, ...) in (..., value)
@@ -61,8 +64,17 @@ class Converter:
                 value = attribute.s.decode(errors="replace") or attribute.i
             if not self._handles(attribute.name, value):
                 yield f"the attribute {attribute.name}"
-        if not self.variadic:
-            yield from (f"input {i}" for i, name in enumerate(node.input) if name and i >= len(self.inputs))
+        for index, name in enumerate(node.input):
+            if name and index >= len(self.inputs) and not self.variadic:
+                yield f"input {index}"
+            elif name and index < len(self.inputs) and self.inputs[index].annotation is None:
+                yield f"the input {self.inputs[index].name}"
+
+    def lacking(self, node: onnx.NodeProto) -> Iterator[str]:
+        """The inputs that are needed and not given, for an operator without a schema."""
+        for parameter, name in zip(self.inputs, [*node.input, *[""] * len(self.inputs)], strict=False):
+            if not name and parameter.annotation is Value:
+                yield parameter.name
 
     def __call__(
         self, inputs: list[Any], attributes: Mapping[str, Any], opset: int, wanted: list[bool]
@@ -71,7 +83,7 @@ class Converter:
             raise Unsupported(f"the attribute {min(unknown)} is not supported")
         options = {name: {"opset": opset, "wanted": wanted}[name] for name in self.special}
         for name, value in attributes.items():
-            if name in self.inputs:
+            if name in self.former_attributes:
                 array = np.asarray(value, "int64" if value == [] else None)
                 options[name] = constant(array, "float32" if array.dtype.kind == "f" else None)
             elif name not in self.defaults:
@@ -102,7 +114,10 @@ def converter(
     def register(function: Function) -> Function:
         for op_type in op_types:
             CONVERTERS[domain, op_type] = Converter(
-                function, standard, Converter(like, standard).keywords if like else (), defaults
+                function,
+                standard and not domain,
+                Converter(like, standard).keywords if like else (),
+                defaults,
             )
         return function
 

@@ -33,4 +33,4 @@ def _calling_tvm(op_type: str) -> Callable[..., Value]:
 
 
 for _key, _attributes in KEPT.items():
-    CONVERTERS[_key] = Converter(_calling_tvm(_key[1]), True, _attributes)
+    CONVERTERS[_key] = Converter(_calling_tvm(_key[1]), not _key[0], _attributes)
