@@ -11,6 +11,8 @@ from relaxkit.base.errors import BadArgument, MissingInput, RelaxkitError, print
 Dimension = int | str | None
 # The last input of a program that draws random numbers: uint64 [seed, how many calls came before].
 RANDOM_STATE = "relaxkit_random_state"
+# Among an import's `stretched`: the caller keeps every key, so a sliding window's cache grows like others.
+WHOLE_CACHES = "whole caches"
 
 
 class NamesDisagree(RelaxkitError):
