@@ -23,6 +23,7 @@ def decoder_feed(batch, past, length):
     }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("attributes", "rest"),
     [

@@ -17,7 +17,8 @@ from relaxkit.frontend.values import Value, constant
 def split_heads(x: Value, heads: int) -> Value:
     """(batch, length, heads * size) to (batch, heads, length, size)."""
     expect(x.rank == 3 and heads > 0, "a packed input needs rank 3 and a number of heads")
-    return ops.transpose(ops.reshape(x, [*x.shape[:2], heads, -1]), [0, 2, 1, 3])
+    size = x.shape[2] // heads if ops.is_empty(x.shape) else -1
+    return ops.transpose(ops.reshape(x, [*x.shape[:2], heads, size]), [0, 2, 1, 3])
 
 
 def merge_heads(x: Value) -> Value:

@@ -3,23 +3,27 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from relaxkit import _moved
 from relaxkit.frontend import ops
 from relaxkit.frontend import symbols as sym
 from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters import attention as core
-from relaxkit.frontend.converters.indexing import gather
+from relaxkit.frontend.converters.indexing import gather, gather_elements
 from relaxkit.frontend.converters.microsoft_quantized import matmul_integer_to_float
 from relaxkit.frontend.converters.normalization import layer_norm
 from relaxkit.frontend.converters.quantization import dequantize
 from relaxkit.frontend.converters.reductions import reduce, softmax
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
-from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.errors import expect
+from relaxkit.frontend.integers import integer, sizes
 from relaxkit.frontend.symbols import Dim
 from relaxkit.frontend.values import Value, constant, scalar
 
 
-@converter("RotaryEmbedding", domain=MICROSOFT)
+# is_packed_batching only lets a row be longer than the tables.
+@converter("RotaryEmbedding", domain=MICROSOFT, defaults={"is_packed_batching": ...})
 def rotary_embedding(
     x: Value,
     position_ids: Value,
@@ -29,17 +33,15 @@ def rotary_embedding(
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
-    is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    choice("is_packed_batching", is_packed_batching, [0])
     choice("scale", scale, [1.0])
     if x.rank == 3 and not num_heads:
         num_heads = current().static(x.shape[2] // (2 * cos.shape[-1]), "the number of heads")
     if position_ids.rank < 2:
         position_ids = ops.add(ops.unsqueeze(ops.arange(0, x.shape[-2]), 0), ops.reshape(position_ids, ()))
     options = {
-        "interleaved": interleaved,
+        "interleaved": interleaved == 1,
         "num_heads": num_heads,
         "rotary_embedding_dim": rotary_embedding_dim,
     }
@@ -72,6 +74,47 @@ def _padding_bias(mask: Value, scores: Value, fill: float) -> Value:
     return ops.where(shown, constant(0, scores.dtype), fill)
 
 
+def _separate(query: Value, key: Value | None, value: Value | None) -> list[Value]:
+    """A packed input is (batch, length, heads, 3 or 2, size)."""
+    *parts, last = [x for x in (query, key, value) if x is not None]
+    if len(parts) == 2:
+        return [*parts, last]
+    count = 3 - len(parts)
+    packed = ops.conform(last, [None, None, None, count, None], "an input that is packed with the value")
+    shape = [*packed.shape[:2], current().symbols.product(packed.shape[2::2])]
+    return [*parts, *(ops.view(part, shape) for part in ops.split(packed, 3, [1] * count))]
+
+
+def _in_shared_buffer(buffer: Value, new: Value, used: Dim, beams: Value | None) -> tuple[Value, Value]:
+    """The rows to attend to, and the buffer with `new` after its first `used` rows.
+
+    `beams` is (sequences, beams, rows), and says in which beam of its sequence each row of the past lies.
+    """
+    builder, (batch, _, room, _) = current(), buffer.shape
+    builder.require(used + new.shape[2] <= room, "past_sequence_length to leave room for the new keys")
+    past, _, rest = ops.split(
+        buffer, 2, [used, new.shape[2], *sizes([room - used - new.shape[2]], "the room")]
+    )
+    present = ops.concat([past, new, rest], 2)
+    if beams is not None:
+        width = ops.conform(beams, [None, None, room], "cache_indirection").shape[1]
+        beams = ops.cast(ops.window(ops.reshape(beams, [batch, room]), 1, 0, used), "int64")
+        inside = ops.logical_and(ops.less_equal(0, beams), ops.less(beams, width))
+        builder.require_all_equal(inside, 1, "cache_indirection within the number of beams")
+        first = ops.unsqueeze(ops.multiply(ops.divide(ops.arange(0, batch), width), width), 1)
+        past = gather_elements(past, ops.broadcast_to(ops.unsqueeze(ops.add(first, beams), 1, 3), past.shape))
+    return core.after(past, new), present
+
+
+def _causal(scores: Value, past: Dim) -> Value:
+    """Each query sees the past and as many new keys as its place. The last sees all the keys."""
+    (visible,), (queries, keys) = core.in_window(scores, past, -1, 0), scores.shape[2:]
+    if current().symbols.same(past + queries, keys):
+        return visible
+    is_last = ops.equal(ops.unsqueeze(ops.arange(0, queries), 1), queries - 1)
+    return ops.elementwise("logical_or", visible, is_last)
+
+
 @converter("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
     query: Value,
@@ -82,31 +125,41 @@ def multi_head_attention(
     attention_bias: Value | None = None,
     past_key: Value | None = None,
     past_value: Value | None = None,
+    past_length: Value | None = None,
+    beams: Value | None = None,
     *,
     num_heads: int,
     mask_filter_value: float = -10000.0,
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> list[Value]:
-    if key is None or value is None:
-        raise Unsupported("packed queries, keys and values are not supported")
-    parts = [query, key, value]
+    expect(key is not None or value is None, "a value needs a key")
+    expect((past_key is None) == (past_value is None), "past_key and past_value come together")
+    expect(beams is None or past_key is None or past_length, "cache_indirection needs past_sequence_length")
+    parts = _separate(query, key, value)
     if bias is not None:
-        width = query.shape[-1]
+        width = parts[0].shape[-1]
         biases = ops.split(bias, 0, [width, width, bias.shape[0] - 2 * width])
         parts = [ops.add(x, own) if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
     query, key, value = (core.split_heads(x, num_heads) if x.rank == 3 else x for x in parts)
-    key, value = core.after(past_key, key), core.after(past_value, value)
+    if past_key and past_value and past_length:
+        (past,) = sizes([integer(past_length, "past_sequence_length")], "past_sequence_length")
+        key, present_key = _in_shared_buffer(past_key, key, past, beams)
+        value, present_value = _in_shared_buffer(past_value, value, past, beams)
+    else:
+        past = 0 if past_key is None else past_key.shape[2]
+        key, value = present_key, present_value = core.after(past_key, key), core.after(past_value, value)
     scores = core.scaled_scores(query, key, scale or None)
-    if padding_mask is not None:
-        padding = _padding_bias(padding_mask, scores, mask_filter_value)
-        attention_bias = padding if attention_bias is None else ops.add(attention_bias, padding)
-    visible = (
-        core.in_window(scores, 0 if past_key is None else past_key.shape[2], -1, 0) if unidirectional else []
-    )
-    if (added := core.mask_bias(scores, visible, attention_bias)) is not None:
-        scores = ops.add(scores, added)
-    return [core.merge_heads(core.weighted_values(softmax(scores), value)), key, value]
+    mask = padding_mask and _padding_bias(padding_mask, scores, mask_filter_value)
+    if unidirectional == 1:
+        # Not minus infinity, so that a query whose past is all padding gives no NaN.
+        mask = ops.where(
+            _causal(scores, past), mask or constant(0, scores.dtype), float(np.finfo(scores.dtype).min)
+        )
+    for added in filter(None, (attention_bias, mask)):
+        scores = ops.add(scores, core.mask_bias(scores, [], added))
+    y = core.merge_heads(core.weighted_values(softmax(scores), value))
+    return [y, present_key, present_value, scores]
 
 
 def _attend_to_projection(
@@ -124,7 +177,7 @@ def _attend_to_projection(
 ) -> list[Value]:
     query, key, value = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     pasts = [] if past is None else [ops.squeeze(part, 0) for part in ops.split(past, 0, [1, 1])]
-    y, *presents = multi_head_attention(
+    y, *presents, _ = multi_head_attention(
         query,
         *(key, value, None, mask, attention_bias, *pasts),
         num_heads=num_heads,
@@ -147,6 +200,7 @@ def projected_attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
+    past_sequence_length: None = None,
     *,
     wanted: list[bool],
     **options: Any,
@@ -220,11 +274,18 @@ def _embedded(
 ) -> list[Value]:
     """Each of `tables` looks up rows."""
     expect(token_ids.rank == 2, "input_ids must have rank 2")
+    expect((segment_ids is None) == (tables[2] is None), "segment_ids and their table come together")
+    segment_ids = segment_ids and ops.conform(segment_ids, token_ids.shape, "segment_ids")
+    position_ids = position_ids and ops.broadcastable(position_ids, token_ids.shape, "position_ids")
+    # Gather would count them from the end.
+    lowest = ops.combine("minimum", [*filter(None, (token_ids, position_ids, segment_ids))])
+    current().require_all_equal(ops.less(lowest, 0), 0, "ids that are not negative")
     ids = token_ids, position_ids or ops.arange(0, token_ids.shape[1]), segment_ids
     total = ops.combine("add", [table(own) for table, own in zip(tables, ids, strict=True) if table and own])
     if mask is None:
         lengths = ops.full(token_ids.shape[:1], 0, "int32")
     else:
+        mask = ops.conform(mask, token_ids.shape, "the mask")
         lengths = reduce("sum", ops.cast(ops.equal(mask, 1), "int32"), [1], keep=False)
     return [layer_norm(total, gamma, beta, epsilon=epsilon, wanted=[True])[0], lengths, total]
 
