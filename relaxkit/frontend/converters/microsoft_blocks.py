@@ -6,10 +6,11 @@ import numpy as np
 from tvm import te
 
 from relaxkit.frontend import ops
+from relaxkit.frontend.builder import current
 from relaxkit.frontend.converters.indexing import gather
 from relaxkit.frontend.converters.quantization import dequantize
 from relaxkit.frontend.converters.registry import MICROSOFT, choice, converter
-from relaxkit.frontend.errors import Unsupported, expect
+from relaxkit.frontend.errors import expect
 from relaxkit.frontend.values import Value, constant
 
 # What the sixteen codes of bitsandbytes' two types stand for: FP4, and the NormalFloat of the QLoRA paper.
@@ -46,12 +47,12 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Value:
     choice("bits", bits, [2, 4, 8])
-    if group_index is not None:
-        raise Unsupported("g_idx is not supported")
     expect(
         min(K, N, block_size) > 0 and block_size % 8 == 0 and packed.dtype == "uint8",
         "the weight is malformed",
     )
+    if ops.is_empty(packed.shape):  # An omitted projection.
+        return ops.broadcast_to(bias or constant(0, x.dtype), [*x.shape[:-1], N])
     blocks = -(-K // block_size)
     packed, scales = (
         ops.reshape(packed, [N, blocks, block_size * bits // 8]),
@@ -70,9 +71,17 @@ def matmul_n_bits(
         )
         return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
 
-    # Level 4 allows 8-bit activations. The 16 bits that 2 and 3 allow would be no faster.
-    attrs = {"block_size": block_size, "rounds": int(accuracy_level == 4)}
-    (weight,) = ops.as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, **attrs)
+    if group_index is None:
+        # Level 4 allows 8-bit activations. The 16 bits that 2 and 3 allow would be no faster.
+        attrs = {"block_size": block_size, "rounds": int(accuracy_level == 4)}
+        (weight,) = ops.as_one_operator(f"unpack_{bits}bit", [packed, scales, zeros], body, **attrs)
+    else:  # GPTQ's activation order: each input names its block.
+        current().require(group_index.rank == 1 and group_index.shape[0] >= K, "a g_idx for each input")
+        groups = ops.window(group_index, 0, 0, K)
+        codes = ops.window(ops.view(_unpacked(packed, bits), [N, blocks * block_size]), 1, 0, K)
+        weight = ops.multiply(
+            ops.subtract(codes, gather(zeros, groups, axis=1)), gather(scales, groups, axis=1)
+        )
     y = ops.matmul(x, ops.transpose(weight, [1, 0]))
     return y if bias is None else ops.add(y, bias)
 

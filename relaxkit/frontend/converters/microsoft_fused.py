@@ -8,6 +8,7 @@ from relaxkit.frontend.converters.convolution import conv
 from relaxkit.frontend.converters.linear import gemm
 from relaxkit.frontend.converters.named_activations import PARAMETERS, activated
 from relaxkit.frontend.converters.registry import MICROSOFT, converter
+from relaxkit.frontend.errors import expect
 from relaxkit.frontend.values import Value
 
 
@@ -24,7 +25,9 @@ def fused_conv(
 ) -> Value:
     y = conv(x, weight, bias, **geometry)
     y = y if residual is None else ops.add(y, ops.conform(residual, y.shape, "Z"))
-    parameters = dict(zip(PARAMETERS.get(activation, ()), activation_params, strict=False))
+    names = PARAMETERS.get(activation, ())
+    expect(len(names) in (0, len(activation_params)), f"{activation} needs {len(names)} activation_params")
+    parameters = dict(zip(names, activation_params, strict=False))
     return activated(y, activation, parameters) if activation else y
 
 

@@ -18,10 +18,23 @@ from relaxkit.frontend.converters.quantization import (
 )
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import CONVERTERS, MICROSOFT, converter
+from relaxkit.frontend.converters.shapes import padded
+from relaxkit.frontend.converters.windows import make_window
 from relaxkit.frontend.errors import expect
 from relaxkit.frontend.values import Value, constant
 
 Zero = Value | None
+
+
+def _is_scalar(scale: Value) -> bool:
+    return scale.rank < 2 and all(map(ops.is_one, scale.shape))
+
+
+def _is_for_columns(scale: Value, b: Value) -> bool:
+    """Whether there is one scale for all of `b`, or one for each column of each of its matrices."""
+    if scale.rank < 2:
+        return _is_scalar(scale) or b.rank == 2
+    return [*map(ops.is_one, scale.shape)] == [*map(ops.is_one, (*b.shape[:-2], 1, b.shape[-1]))]
 
 
 @converter("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -34,9 +47,19 @@ def matmul_integer_to_float(
     b_zero: Zero = None,
     bias: Value | None = None,
 ) -> Value:
+    """The scales may come in either order. As in ONNX Runtime, those for rows scale the bias too."""
     total = ops.cast(matmul_integer(a, b, a_zero, b_zero), a_scale.dtype)
-    y = ops.multiply(total, ops.multiply(along(a_scale, a, -1), along(b_scale, b, -1)))
-    return y if bias is None else ops.add(y, bias)
+    if not _is_scalar(a_scale) and (a_scale.rank == 1 or not ops.is_one(a_scale.shape[-1])):
+        a_scale, b_scale = b_scale, a_scale
+    scales = [
+        (ops.broadcastable(along(scale, b, -1), total.shape, "the scale"), is_early)
+        for scale, is_early in ((a_scale, _is_scalar(a_scale)), (b_scale, _is_for_columns(b_scale, b)))
+    ]
+    early = [scale for scale, is_early in scales if is_early or bias is None]
+    y = ops.multiply(total, ops.combine("multiply", early)) if early else total
+    if bias is None:
+        return y
+    return ops.combine("multiply", [ops.add(y, bias), *(scale for scale, is_early in scales if not is_early)])
 
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT)
@@ -68,9 +91,10 @@ def quantized_gemm(
     total = matmul_integer(a, b, a_zero, b_zero)
     total = total if bias is None else ops.add(total, ops.broadcastable(bias, total.shape, "C"))
     factor = ops.multiply(ops.multiply(ops.reshape(a_scale, ()), alpha), along(b_scale, b, -1))
-    if y_scale is None or y_zero is None:
-        return ops.multiply(ops.cast(total, "float32"), factor)
-    return requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))
+    step = ops.reshape(y_scale or constant(1, "float32"), ())
+    if y_zero is None:
+        return ops.multiply(ops.cast(total, "float32"), ops.divide(factor, step))
+    return requantized(total, factor, step, ops.reshape(y_zero, ()))
 
 
 def _in_layout(channels_last: int, function: Callable[[Value], Value], x: Value) -> Value:
@@ -139,7 +163,30 @@ def _unary(op_type: str) -> Callable[..., Any]:
     return register
 
 
-_unary("QLinearAveragePool")(average_pool)
+@_unary("QLinearAveragePool")
+def _average_pool(
+    x: Value,
+    *,
+    kernel_shape: list[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Value:
+    """Unlike AveragePool's, its padding also counts where `ceil_mode` takes a window beyond it."""
+    options: dict[str, Any] = {"auto_pad": auto_pad, "ceil_mode": ceil_mode, "pads": pads}
+    if ceil_mode and count_include_pad:
+        window = make_window(x, kernel_shape, strides, None, pads, auto_pad)
+        outputs = window.output_sizes(x.shape[2:], ceil_mode)
+        axes = zip(x.shape[2:], outputs, window.before, window.strides, kernel_shape, strict=True)
+        widths = [(before, (count - 1) * stride + k - before - n) for n, count, before, stride, k in axes]
+        x, options = padded(x, [(0, 0), (0, 0), *widths], constant(0, x.dtype)), {}
+    return average_pool(
+        x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, strides=strides, **options
+    )
+
+
 _unary("QLinearGlobalAveragePool")(lambda x: reduce("mean", x, range(2, x.rank)))
 _unary("QLinearSigmoid")(lambda x: activated(x, "Sigmoid", {}))
 _unary("QLinearLeakyRelu")(lambda x, *, alpha=0.01: activated(x, "LeakyRelu", {"alpha": alpha}))
