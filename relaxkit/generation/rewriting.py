@@ -6,6 +6,7 @@ from typing import Any
 
 from relaxkit.api.model import Model
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.signature import WHOLE_CACHES
 from relaxkit.compiler.options import Variant
 from relaxkit.generation.interface import Interface
 from relaxkit.runtime.devices import resolve_target
@@ -38,4 +39,4 @@ def rewritten_program(
 
     step = interface.feed([0], past=int(has_past))
     values = {spec.name: step[spec.name] for spec in interface.having("has_past", "one")}
-    return model._variants.program(Variant(name, {"values": values}, prepare))
+    return model._variants.program(Variant(name, {"values": values, "stretched": (WHOLE_CACHES,)}, prepare))
