@@ -26,7 +26,7 @@ class Watcher(Protocol):
 
     def kernel(self, kernel: tvm.IRModule) -> tvm.IRModule: ...
 
-    def weights(self, tensor: Any) -> None: ...
+    def weights(self, constants: Sequence[Any]) -> None: ...
 
 
 _watcher: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
@@ -113,8 +113,7 @@ class Site:
         out = list(out.fields) if isinstance(out, relax.TupleType) else out
         values = [self.value_of(arg) if isinstance(arg, Node) else arg for arg in args]
         if watcher := _watcher.get():
-            for constant in (value for value in values if isinstance(value, tvm.ir.GenericConst)):
-                watcher.weights(constant.value)
+            watcher.weights([value for value in values if isinstance(value, tvm.ir.GenericConst)])
         return relax.call_tir(kernel, [*values, *variables], out)
 
     def _add(

@@ -97,11 +97,12 @@ def _evaluate(
     bindings = [relax.VarBinding(node.expr, node.value) for node in nodes]
     bindings.append(relax.VarBinding(out, graph.builder.normalize(relax.Tuple([n.expr for n in results]))))
     main = relax.Function([], relax.SeqExpr([relax.DataflowBlock(bindings)], out), out.ty)
+    main = tvm_ffi.structural_map(main, (tvm.ir.GenericConst, weights.with_values))
     mod = tvm.IRModule({**kernels, tvm.ir.GlobalVar("main"): main.with_attr("global_symbol", "main")})
 
     target = host_target()
     # Reports, instruments and recipes are about the user's module, not this one.
-    with tvm.transform.PassContext(), record.recording(), weights.recording(lambda _: None):
+    with tvm.transform.PassContext(), record.recording(), weights.recording(None):
         mod = _on_one_thread(pipeline_for(target)(relax.transform.Normalize()(mod)))
         machine = relax.VirtualMachine(relax.build(mod, target, relax_pipeline=None), tvm.cpu(), "naive")
     return list(machine["main"]())

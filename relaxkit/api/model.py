@@ -20,7 +20,7 @@ from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.compiler.options import Options
-from relaxkit.compiler.sources.origins import Origin, chosen
+from relaxkit.compiler.sources.origins import Source, chosen
 from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.native import LoadError
@@ -29,6 +29,7 @@ from relaxkit.runtime.threads import check_threads, default_threads
 from relaxkit.storage import archive as rkx
 from relaxkit.storage import cache, recipes
 from relaxkit.storage.archive import Archive
+from relaxkit.storage.manifest import StoredSource
 
 _log = logging.getLogger("relaxkit")
 _GENERATION_CONFIG = "generation_config.json"
@@ -39,6 +40,7 @@ class Model:
 
     def __init__(
         self,
+        source: Source,
         compiled: Compiled,
         options: Options,
         threads: int | None,
@@ -46,10 +48,10 @@ class Model:
         seed: int | None = None,
         generation_config: bytes | None = None,
     ) -> None:
-        self._generation_config = generation_config
+        self._source, self._generation_config = source.at_rest(), generation_config
         self._compiled, self._options, self._use_cache = compiled, options, use_cache
         self._threads_asked, self._threads = threads, threads or default_threads()
-        self._variants = Variants(compiled, options, self._threads, use_cache)
+        self._variants = Variants(self._source, compiled, options, self._threads, use_cache)
         interface = compiled.archive.manifest.interface
         self._inputs, self._outputs, self._optional_inputs = (
             interface.inputs,
@@ -123,16 +125,17 @@ class Model:
             raise RelaxkitError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
 
     def _write(self, file: IO[bytes]) -> None:
-        # A deferred program lies apart from the source.
-        own, first = self._compiled.archive, self._variants.first().archive
-        derived = set(map(recipes.section, first.manifest.program.recipes if first.manifest.program else ()))
-        homes = {name: archive for archive in (own, first) for name in archive if name not in derived}
-        fields: dict[str, Any] = first.fields | {"source": own.fields["source"], "files": {}}
-        sections = (
-            (name, archive.read(name)) for name, archive in homes.items() if name != _GENERATION_CONFIG
-        )
+        archive, source = self._variants.first().archive, self._source
+        weights, made_by = (code.weights, code.recipes) if (code := archive.manifest.program) else ([], {})
+        needed = recipes.ingredients(made_by, (weight["name"] for weight in weights))
+        names = [recipes.section(n) for n in needed if n not in made_by and n not in source.tensors]
+        names += [name for name in ("code", "support") if name in archive]
+        own = ((name, (archive.home_of(name) or archive).array(name)) for name in names)
         config = [] if self._generation_config is None else [(_GENERATION_CONFIG, self._generation_config)]
-        rkx.write(file, fields, itertools.chain(sections, config))
+        manifest = dataclasses.replace(
+            archive.manifest, source=StoredSource(source.kind, list(source.tensors))
+        )
+        rkx.write(file, manifest.to_json(), itertools.chain(source.sections(), own, config))
 
     @interrupts.kept()
     def __reduce__(self) -> tuple[Any, ...]:
@@ -190,10 +193,9 @@ def compile(
     threads, seed = check_threads(threads), check_seed(seed)
     target = "cuda" if target is None and device is not None else target
     options = Options.checked(target, precision, disable, extra_passes, skip_padding).on(device)
-    compiled = programs.obtain(
-        Origin.of(chosen(source, entry, params)), options, threads or default_threads(), cache
-    )
-    return Model(compiled, options, threads, cache, seed, _generation_config_beside(source))
+    read = Source.of(chosen(source, entry, params), cache)
+    compiled = programs.obtain(read, options, threads or default_threads(), cache)
+    return Model(read, compiled, options, threads, cache, seed, _generation_config_beside(source))
 
 
 def folders_beside(model: Path) -> list[Path]:
@@ -278,20 +280,21 @@ def _open(
     count = threads or default_threads()
     config = archive.read(_GENERATION_CONFIG) if _GENERATION_CONFIG in archive else None
     try:
+        source = Source.stored_in(archive)
         options = Options.checked(**archive.manifest.options, extra_passes=extra_passes).on(device)
         if options.extra_passes and len(options.extra_passes) != archive.manifest.extra_passes:
             raise RelaxkitError(f"{archive.name} was built with {archive.manifest.extra_passes} extra passes")
         if not (reason := _reason_to_recompile(archive)):
             try:
                 compiled = Compiled(archive, count, gpu=options.gpu)
-                return Model(compiled, options, threads, use_cache, seed, config)
+                return Model(source, compiled, options, threads, use_cache, seed, config)
             except LoadError as error:
                 reason = str(error)
         programs.require_same_passes(archive, options, reason)
         if (program := archive.manifest.program) and obstacle(program):
             options = dataclasses.replace(options, target=DEVICES[program.device].default_target)
         _log.info("compiling %s again: %s", archive.name, reason)
-        compiled = programs.obtain(Origin.stored_in(archive), options, count, use_cache)
-        return Model(compiled, options, threads, use_cache, seed, config)
+        compiled = programs.obtain(source, options, count, use_cache)
+        return Model(source, compiled, options, threads, use_cache, seed, config)
     except rkx.MALFORMED as error:
         raise archive.damaged(f"the manifest is malformed ({error!r})") from error

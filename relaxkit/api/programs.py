@@ -1,7 +1,6 @@
 """Get a program from the cache, or build it."""
 
 import contextlib
-import functools
 import gc
 import logging
 from collections.abc import Iterable, Iterator
@@ -10,16 +9,16 @@ from typing import Any
 from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
-from relaxkit.base.workers import Workers
 from relaxkit.compiler import progress
 from relaxkit.compiler.options import Options, Variant
-from relaxkit.compiler.sources.origins import Origin
+from relaxkit.compiler.sources.origins import Source
 from relaxkit.runtime import native
 from relaxkit.runtime.devices import DEVICES
 from relaxkit.runtime.gpu.program import GpuProgram
 from relaxkit.runtime.program import Program, obstacle
-from relaxkit.storage import cache
+from relaxkit.storage import cache, recipes
 from relaxkit.storage.archive import Archive
+from relaxkit.storage.draft import Draft
 
 _log = logging.getLogger("relaxkit")
 _WORTH_COLLECTING = 8 << 20  # Bytes of weights.
@@ -70,36 +69,25 @@ def _age_what_exists() -> None:
 
 
 def _build(
-    origin: Origin, options: Options, key: str | None, variant: Variant | None, use_cache: bool
-) -> tuple[Archive, Any, int]:
-    with cache.Draft(key) as draft, Workers(1, "relaxkit-read") as reader:
-        read = origin.start_reading(reader)
+    source: Source, options: Options, key: str | None, variant: Variant | None, use_cache: bool
+) -> tuple[Archive, Any]:
+    with Draft(key) as draft:
         with progress.stage("loading the compiler"), interrupts.postponed():
             import_tvm()
             from relaxkit.compiler.driver import build
         _age_what_exists()
-        with progress.stage("reading the model"):
-            source = read()
-        unchanged = reader.submit(origin.is_unchanged) if key else None
         with interrupts.kept():  # What a swallowed interrupt has cut short must not be cached.
-            built = build(source, options, variant, use_cache, draft.add)
+            built = build(source, options, variant, use_cache, draft)
         if (code := built.manifest.program) and code.link_error:
             _log.warning("%s; until then models run more slowly, and are not cached", code.link_error)
         with progress.stage("storing the program"):
-            keep = unchanged is not None and built.jit is None and options.cacheable() and unchanged.result()
-            archive = draft.finish(built.manifest.to_json(), built.sections, keep)
-    return archive, built.jit, sum(map(len, built.sections.values()))
-
-
-def _remade(origin: Origin, options: Options, key: str) -> Archive:
-    if not origin.is_unchanged():
-        raise RelaxkitError(f"the cache's copy of {origin.path} is damaged, and that file has changed since")
-    return _build(origin, options, key, None, True)[0]
+            keep = built.jit is None and options.cacheable()
+            return draft.finish(built.manifest.to_json(), built.sections, keep, source.entries), built.jit
 
 
 @interrupts.kept()
 def obtain(
-    origin: Origin,
+    source: Source,
     options: Options,
     threads: int,
     use_cache: bool,
@@ -107,27 +95,39 @@ def obtain(
     siblings: Iterable[Program] = (),
 ) -> Compiled:
     """The compiled form of a source; `siblings` are programs whose weights it may share."""
-    key = None
-    if use_cache and cache.size_limit() and options.cacheable():
-        key = cache.key_for(origin.identity, options.to_json(), variant and variant.name)
+
+    def cached() -> Compiled | None:
         try:
-            if (entry := cache.find(key)) and origin.still_has(entry.manifest.files):
+            if key and (entry := cache.find_program(key)):
                 compiled = Compiled(entry, threads, siblings=siblings, gpu=options.gpu)
-                # Its source is read only to save it, or for more code. One in memory is not kept till then.
-                if origin.path:
-                    entry.remake = functools.cache(functools.partial(_remade, origin, options, key))
-                elif not variant:
-                    entry.verify()
+                if not compiled.loaded:  # Damage is found now, while it can still be mended.
+                    _verify(entry)
                 return compiled
         except RelaxkitError as error:
             _log.info("compiling again: %s", error)
-    with progress.on_terminal("relaxkit is compiling"), _collecting_seldom():
-        archive, jit, size = _build(origin, options, key, variant, use_cache)
-        if size > _WORTH_COLLECTING:
+        return None
+
+    key = None
+    if use_cache and cache.size_limit() and options.cacheable():
+        key = cache.key_in_family([source.identity, options.to_json()], variant and variant.name)
+    if compiled := cached():
+        return compiled
+    with progress.on_terminal("relaxkit is compiling"), cache.in_turn(key), _collecting_seldom():
+        if compiled := cached():  # Another process was at it.
+            return compiled
+        archive, jit = _build(source, options, key, variant, use_cache)
+        if sum(each.size for each in source.tensors.values()) > _WORTH_COLLECTING:
             gc.collect(1)
             native.release_freed_memory()
             native.release_compiler_pages()
     return Compiled(archive, threads, jit, siblings, options.gpu)
+
+
+def _verify(entry: Archive) -> None:
+    entry.verify()
+    for weight in entry.manifest.program.weights if entry.manifest.program else ():
+        if (section := recipes.section(weight["name"])) not in entry:
+            (entry.home_of(section) or entry).verify([section])
 
 
 def require_same_passes(archive: Archive, options: Options, reason: str) -> None:

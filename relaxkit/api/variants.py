@@ -12,7 +12,7 @@ from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import NamesDisagree, check_names, check_shape, numpy_dtype
 from relaxkit.compiler.options import Options, Variant
-from relaxkit.compiler.sources.origins import Origin
+from relaxkit.compiler.sources.origins import Source
 from relaxkit.runtime import native
 from relaxkit.runtime.gpu.memory import to_host
 from relaxkit.runtime.inputs import to_array
@@ -29,7 +29,10 @@ Names = tuple[str, ...]
 class Variants:
     """The most recently used programs of a model besides its first. They share equal weights."""
 
-    def __init__(self, base: Compiled, options: Options, threads: int, use_cache: bool) -> None:
+    def __init__(
+        self, source: Source, base: Compiled, options: Options, threads: int, use_cache: bool
+    ) -> None:
+        self._source = source
         self._base, self._options, self._threads, self._use_cache = base, options, threads, use_cache
         self._compiled: OrderedDict[Any, Compiled] = OrderedDict()
         self._lock, interface = native.ForkSafeLock(), base.archive.manifest.interface
@@ -52,10 +55,9 @@ class Variants:
         with self._lock:
             if (compiled := self._compiled.get(variant.name)) is None:
                 programs.require_same_passes(self._base.archive, self._options, "this call needs new code")
-                origin = Origin.stored_in(self._base.archive)
                 siblings = [other.loaded for other in (self._base, *self._compiled.values()) if other.loaded]
                 compiled = programs.obtain(
-                    origin, self._options, self._threads, self._use_cache, variant, siblings
+                    self._source, self._options, self._threads, self._use_cache, variant, siblings
                 )
                 self._compiled[variant.name] = compiled
                 if len(self._compiled) > KEPT:

@@ -15,7 +15,7 @@ from relaxkit.base.signature import numpy_dtype
 from relaxkit.base.tvm_import import load_runtime
 
 ALIGNMENT = 64  # Kernels assume it, and crash without it.
-_HUGE_PAGE, _WORTH_CHECKING = 2 << 20, 8 << 20
+HUGE_PAGE, _WORTH_CHECKING = 2 << 20, 8 << 20
 CPU = tvm_ffi.device("cpu", 0)
 
 load_runtime()
@@ -29,14 +29,14 @@ def aligned_bytes(size: int) -> np.ndarray:
     """Uninitialized aligned memory; if large, on huge pages and returned to the system when dropped."""
     if size >= _WORTH_CHECKING and size > room():
         raise RelaxkitError(f"{size} bytes do not fit in the available memory")
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         try:
-            mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            mapping = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise RelaxkitError(f"{size} bytes do not fit in the available memory") from error
         with contextlib.suppress(OSError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
-        memory, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+        memory, alignment = np.frombuffer(mapping, np.uint8), HUGE_PAGE
     else:
         memory, alignment = np.empty(size + 2 * ALIGNMENT, np.uint8), ALIGNMENT
     start = -memory.ctypes.data % alignment

@@ -1,86 +1,109 @@
-"""Compile-time transforms of weights, recorded so that a saved model need not store them twice.
+"""Weights at compile time. A transform is a pure function of arrays and JSON options.
 
-A transform is a pure NumPy function of arrays and JSON options. This module and the transforms
-import nothing of the compiler, so a saved model can replay them when it is loaded.
+Inside `recording`, a ledger notes each transform, so that a saved model need not store a weight twice. It may
+also leave a constant's values unread: the constant then holds only a name, which `view` and `derive` know.
+Nothing here imports the compiler until it is called.
 """
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
+import tvm_ffi
 
-from relaxkit.base import block_transforms, tensors, weight_transforms
+from relaxkit.base import tensors
+from relaxkit.base.signature import numpy_dtype
 
 _LARGE_BYTES = 1 << 16
+_MARK = "relaxkit.weight"
 
 Transform = Callable[..., np.ndarray]
 
 
-@dataclass(frozen=True)
-class Derivation:
-    """`result` is `transform(*sources, **options)`; the arrays are TVM tensors."""
+class Named:
+    """A tensor by name. It stands in for an array wherever only the shape and dtype are asked for."""
 
-    transform: Transform
-    sources: tuple[Any, ...]
-    options: dict[str, Any]
-    result: Any
+    def __init__(self, name: str, dtype: str, shape: Sequence[int]) -> None:
+        self.name, self.dtype, self.shape = name, numpy_dtype(dtype), tuple(shape)
+        self.size = math.prod(self.shape)
+
+    @staticmethod
+    def held_by(value: Any) -> "Named | None":
+        """For the value of a Relax constant."""
+        is_named = isinstance(value, tvm_ffi.Array) and len(value) > 2 and value[0] == _MARK
+        return Named(str(value[1]), str(value[2]), list(value)[3:]) if is_named else None
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """As a manifest has it."""
+        size = self.size * self.dtype.itemsize
+        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape), "bytes": size}
+
+    def constant(self) -> Any:
+        import tvm
+
+        ty = tvm.relax.TensorType(self.shape, self.dtype.name)
+        return tvm.ir.GenericConst([_MARK, self.name, self.dtype.name, *self.shape], ty)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        ledger = _ledger.get()
+        assert ledger is not None
+        return np.array(ledger.values(self), dtype, copy=copy)
 
 
-@dataclass
-class _Log:
-    tell: Callable[[Derivation], object]
-    # Each holds its sources, so their addresses are not used again.
-    made: dict[Any, Derivation] = field(default_factory=dict)
+class Recorder(Protocol):
+    def derive(self, transform: Transform, sources: Sequence[Any], options: dict[str, Any]) -> Any: ...
+
+    def values(self, weight: Named) -> np.ndarray: ...
 
 
-_log: contextvars.ContextVar[_Log | None] = contextvars.ContextVar("derivations", default=None)
+_ledger: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ledger", default=None)
 
 
 @contextlib.contextmanager
-def recording(tell: Callable[[Derivation], object]) -> Iterator[None]:
-    """`tell` is given every derivation made inside the block. A repeated one is made only once."""
-    token = _log.set(_Log(tell))
+def recording(ledger: Recorder | None) -> Iterator[None]:
+    token = _ledger.set(ledger)
     try:
         yield
     finally:
-        _log.reset(token)
+        _ledger.reset(token)
 
 
 def derive(transform: Transform, *sources: Any, **options: Any) -> Any:
-    """Apply a function of `relaxkit.base.weight_transforms` to Relax constants, giving a Relax constant."""
-    import tvm
-
-    values, log = tuple(source.value for source in sources), _log.get()
-    places = tuple((tensor.data_ptr(), tuple(tensor.shape), str(tensor.dtype)) for tensor in values)
-    own = getattr(transform, "__module__", "") in (weight_transforms.__name__, block_transforms.__name__)
-    key = (transform, places, repr(options)) if own else None
-    if log and key in log.made:
-        return tvm.relax.const(log.made[key].result)
-    step = Derivation(transform, values, options, _as_tensor(transform(*map(view, values), **options)))
-    if log:
-        log.made |= {key: step} if key else {}
-        log.tell(step)
-    return tvm.relax.const(step.result)
+    """Apply a transform to Relax constants, giving a Relax constant."""
+    values = [source.value for source in sources]
+    if ledger := _ledger.get():
+        return ledger.derive(transform, values, options)
+    return as_constant(transform(*map(view, values), **options))
 
 
-def _as_tensor(array: np.ndarray) -> Any:
+def as_constant(array: np.ndarray) -> Any:
     """Large arrays stay where they are, or go to huge pages: TVM's copy would fault on every small one."""
     import tvm
 
-    if not isinstance(array, np.ndarray) or array.nbytes < _LARGE_BYTES or array.dtype.isbuiltin != 1:
-        return tvm.runtime.tensor(array)
+    if not isinstance(array, np.ndarray) or array.nbytes < _LARGE_BYTES:
+        return tvm.relax.const(tvm.runtime.tensor(array))
     if array.ctypes.data % tensors.ALIGNMENT or not (array.flags.c_contiguous and array.flags.writeable):
         array, given = tensors.aligned_array(array.shape, array.dtype), array
         array[...] = given
-    return tensors.borrow(array.reshape(-1).reshape(array.shape))  # NumPy's strides of unit axes are free.
+    return tvm.relax.const(
+        tensors.borrow(array.reshape(-1).reshape(array.shape))
+    )  # Unit axes' strides are free.
 
 
-def view(tensor: Any) -> np.ndarray:
-    """A TVM tensor as a NumPy array, without a copy where NumPy has its dtype."""
+def with_values(constant: Any) -> Any:
+    """A constant that TVM can compile."""
+    return as_constant(view(constant.value)) if Named.held_by(constant.value) else constant
+
+
+def view(value: Any) -> np.ndarray:
+    """The value of a Relax constant as a NumPy array, without a copy where NumPy has its dtype."""
+    if named := Named.held_by(value):
+        return np.asarray(named)
     try:
-        return np.from_dlpack(tensor)
+        return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError):
-        return tensor.numpy()
+        return value.numpy()

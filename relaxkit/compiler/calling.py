@@ -11,13 +11,16 @@ from tvm import relax, tirx
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import Dimension, TensorSpec
+from relaxkit.base.weights import Named
 from relaxkit.runtime.program import FORGET
-from relaxkit.storage.recipes import WEIGHT_BYTES, Ledger
+from relaxkit.storage.ledger import Ledger
+from relaxkit.storage.recipes import WEIGHT_BYTES
 
 
 def is_weight(constant: tvm.ir.GenericConst) -> bool:
     value = constant.value
-    return isinstance(value, tvm_ffi.Tensor) and len(tensors.as_bytes(value)) >= WEIGHT_BYTES
+    is_large = isinstance(value, tvm_ffi.Tensor) and len(tensors.as_bytes(value)) >= WEIGHT_BYTES
+    return is_large or Named.held_by(value) is not None
 
 
 def _calls(call: Any, builtin: str) -> bool:

@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import tvm
 from tvm.target import Target
 
-from relaxkit.base import tensors, weights
+from relaxkit.base import weights
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import RANDOM_STATE, TensorSpec
 from relaxkit.base.target import required_features, target_architecture
 from relaxkit.compiler import calling, codegen, link
 from relaxkit.compiler.options import Options, Variant
+from relaxkit.compiler.packing import Packing
 from relaxkit.compiler.pipeline import get_pipeline
 from relaxkit.compiler.progress import stage
 from relaxkit.compiler.sources import relax_source
@@ -24,19 +25,18 @@ from relaxkit.passes.finalize.plan_workspace import REPLAYABLE
 from relaxkit.passes.lower.site import Watcher, watching
 from relaxkit.runtime.devices import device_of, resolve_target
 from relaxkit.runtime.gpu import HAS_RUNTIME
-from relaxkit.storage import cache, recipes
-from relaxkit.storage.manifest import Code, Interface, Manifest, Needs, StoredSource
+from relaxkit.storage import cache
+from relaxkit.storage.draft import Draft
+from relaxkit.storage.ledger import Ledger
+from relaxkit.storage.manifest import Code, Interface, Manifest, Needs
 
 # A module attribute, JSON, in which a preparing pass leaves facts for its caller: `Program.notes`.
 NOTES = "relaxkit.notes"
-_WORTH_STORING_EARLY = 1 << 18
-
-Store = Callable[[Mapping[str, Any]], object]
 
 
 @dataclass
 class Build:
-    """`jit` is the executable if it could not be linked."""
+    """`sections` hold the code, and `jit` is the executable if that could not be linked."""
 
     manifest: Manifest
     sections: dict[str, Any]
@@ -59,24 +59,25 @@ class _HeadStart:
     """Other cores compile the kernels and store their weights while the passes go on."""
 
     generator: codegen.Generator
-    ledger: recipes.Ledger
-    store: Store
+    ledger: Ledger
+    packing: Packing
 
     def kernel(self, kernel: tvm.IRModule) -> tvm.IRModule:
         return self.generator.foresee(kernel)
 
-    def weights(self, tensor: Any) -> None:
-        if len(data := tensors.as_bytes(tensor)) >= _WORTH_STORING_EARLY:
-            self.store({recipes.section(self.ledger.name_of(data)): data})
+    def weights(self, constants: Sequence[Any]) -> None:
+        self.packing.start(
+            [self.ledger.describe(each.value) for each in filter(calling.is_weight, constants)]
+        )
 
 
-def _import_relax(source: Source) -> _Imported:
-    module = relax_source.put_together(source)
+def _import_relax(source: Source, ledger: Ledger) -> _Imported:
+    module = relax_source.put_together(source, ledger)
     inputs, outputs = calling.signature_of(module)
     return _Imported(module, Interface(tuple(inputs), tuple(outputs)), [spec.name for spec in inputs])
 
 
-def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
+def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any]) -> _Imported:
     from relaxkit import frontend
     from relaxkit.compiler.sources import onnx_source
 
@@ -85,7 +86,7 @@ def _import_onnx(source: Source, imports: Mapping[str, Any]) -> _Imported:
             TensorSpec(i.name, i.dtype, i.shape, "sequence" if i.is_sequence else "tensor") for i in infos
         ]
 
-    model = onnx_source.put_together(source)
+    model = onnx_source.put_together(source, ledger)
     outputs, module, needs = specs(model.outputs), None, None
     try:
         module = _with_names_as_hints(model, imports)
@@ -164,46 +165,44 @@ def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSp
     return module, [dataclasses.replace(s, name=name) for s, name in zip(inputs, names, strict=True)], outputs
 
 
-def build(source: Source, options: Options, variant: Variant | None, use_cache: bool, store: Store) -> Build:
-    """Compile a source. The manifest has no program if the importer needs to know some inputs first.
+def build(source: Source, options: Options, variant: Variant | None, use_cache: bool, draft: Draft) -> Build:
+    """Compile a source, and put its weights into `draft`.
 
-    Weights are given to `store` as soon as they are known to be among the sections.
+    The manifest has no program if the importer needs to know some inputs first.
     """
-    # A variant is never saved, and its model already holds the source.
-    own = {} if variant else {recipes.section(name): data for name, data in source.tensors.items()}
-    store(own)
     try:
-        built = _build(source, options, variant or Variant(None), use_cache, store)
+        return _build(source, options, variant or Variant(None), use_cache, draft)
     except RelaxkitError:
         raise
     except Exception as error:
         cause = str(error).strip() or type(error).__name__
         raise RelaxkitError(f"the model could not be compiled: {cause}") from error
-    if not variant:
-        stored = StoredSource(source.kind, list(source.tensors))
-        built.manifest = dataclasses.replace(built.manifest, source=stored)
-        built.sections |= own | {"graph": source.graph}
-    return built
 
 
-def _build(source: Source, options: Options, variant: Variant, use_cache: bool, store: Store) -> Build:
+def _build(source: Source, options: Options, variant: Variant, use_cache: bool, draft: Draft) -> Build:
     target = resolve_target(options.target)
     pipeline = get_pipeline(target, **options.for_pipeline)
-    ledger, host, jit, link_error = recipes.Ledger(source.tensors), target.host or target, None, None
     # Otherwise the module may hold anything, and a later pass may change what the lowerings made.
     all_ours = source.kind == "onnx" and options.cacheable()
-    with weights.recording(ledger.note), codegen.generator_for(target, use_cache, all_ours) as generator:
+    ledger, host, jit, link_error = Ledger(source.tensors, all_ours), target.host or target, None, None
+    with (
+        weights.recording(ledger),
+        codegen.generator_for(target, use_cache, all_ours) as generator,
+        Packing(ledger, draft) as packing,
+    ):
         with stage("importing the graph"):
             imported = (
-                _import_relax(source) if source.kind == "relax" else _import_onnx(source, variant.imports)
+                _import_relax(source, ledger)
+                if source.kind == "relax"
+                else _import_onnx(source, ledger, variant.imports)
             )
         described = cache.VERSIONS, options.to_json(), len(options.extra_passes), imported.interface
         if variant.name is None and all_ours and options.target is None and _keeps_a_past(imported):
             imported.needs = imported.needs or Needs([], [], "generation compiles a program of its own")
         if imported.needs:
-            return Build(Manifest(*described, None, imported.needs, files=source.files), {})
+            return Build(Manifest(*described, None, imported.needs), {})
         module, inputs, outputs = _prepared(imported, variant)
-        head_start = _HeadStart(generator, ledger, store) if all_ours else None
+        head_start = _HeadStart(generator, ledger, packing) if all_ours else None
         module = module if device_of(target).is_host else module.with_attr(HAS_RUNTIME, True)
         lowered = _lowered(module, pipeline, target, head_start)
 
@@ -211,10 +210,14 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
             generator.start(lowered)
             fresh = calling.fresh_outputs(lowered, module["main"].ret_ty)
             lowered, used = calling.lift_weights(lowered, ledger)
-            names = [weight["name"] for weight in used]
-            made_by = ledger.recipes(names)
-            origins = [name for name in recipes.ingredients(made_by, names) if name not in made_by]
-            store(sections := {recipes.section(name): ledger.contents[name] for name in [*names, *origins]})
+            made_by = ledger.replayable(weight["name"] for weight in used) if variant.is_saved else {}
+            # A saved model needs these beside the source, to replay the recipes.
+            extras = [each for step in made_by.values() for each in step["sources"]]
+            for weight in used + [
+                e for e in extras if e["name"] not in made_by and e["name"] not in source.tensors
+            ]:
+                packing.start([weight])
+            packing.finish()
             try:
                 code = generator.finish(lowered)
             except link.LinkError as error:
@@ -233,7 +236,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
         needs_alignment=not (all_ours and "support" in code),
         replayable=REPLAYABLE in lowered.attrs,
     )
-    return Build(Manifest(*described, program, None, files=source.files), sections | code, jit)
+    return Build(Manifest(*described, program, None), code, jit)
 
 
 def _lowered(module: tvm.IRModule, pipeline: Any, target: Target, watcher: Watcher | None) -> tvm.IRModule:

@@ -47,5 +47,4 @@ class KernelCache:
 
     def trim(self) -> None:
         if self._has_grown:
-            with contextlib.suppress(OSError):
-                cache.make_room(0)
+            cache.make_room()

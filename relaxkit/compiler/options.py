@@ -105,3 +105,8 @@ class Variant:
     imports: Mapping[str, Any] = field(default_factory=dict)
     # Takes the imported IRModule, and returns the one to compile.
     prepare: Callable[[Any], Any] | None = None
+
+    @property
+    def is_saved(self) -> bool:
+        """Whether it changes nothing, and so is the program that `Model.save` writes."""
+        return not self.imports and self.prepare is None

@@ -6,10 +6,13 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from relaxkit.base import interrupts
+
+Result = TypeVar("Result")
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 2.0, 0.25
 _log = logging.getLogger("relaxkit")
@@ -29,6 +32,22 @@ def show(text: str) -> None:
     """Say what is being done now."""
     if state := _state.get():
         state.text = f": {text}"
+
+
+def show_bytes(text: str, done: int, total: int) -> None:
+    show(f"{text}, {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
+
+
+def counting_bytes(text: str, total: int) -> Callable[[int, Result], Result]:
+    """For any thread: a function that counts some bytes as done, and passes their result on."""
+    context, done = contextvars.copy_context(), [0]
+
+    def count(size: int, result: Result) -> Result:
+        done[0] += size
+        context.copy().run(show_bytes, text, done[0], total)
+        return result
+
+    return count
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler import calling
 from relaxkit.compiler.options import Options
 from relaxkit.compiler.sources import onnx_source, relax_source
-from relaxkit.compiler.sources.origins import Origin
+from relaxkit.compiler.sources.origins import Source
 from relaxkit.debug import ir
 from relaxkit.runtime.threads import default_threads
 from relaxkit.storage.archive import Archive, is_archive
@@ -26,29 +26,28 @@ Inputs = Mapping[str, Any] | Callable[[Model], Mapping[str, Any]]
 _DEFAULTS = Options(None, "float32", ())
 
 
-def origin_of(source: Any, options: Options) -> tuple[Origin, Options]:
+def origin_of(source: Any, options: Options) -> tuple[Source, Options]:
     """A compiled model is described by compiling its stored graph again, with its stored options."""
     if isinstance(source, Model):
-        archive, own = source._compiled.archive, source._options
+        archive, own, stored = source._compiled.archive, source._options, source._source
     elif isinstance(source, str | os.PathLike) and is_archive(source):
         archive = Archive.open(source)
         archive.verify()
-        own = Options.from_json(archive.manifest.options)
+        own, stored = Options.from_json(archive.manifest.options), Source.stored_in(archive)
     else:
-        return Origin.of(source), options
+        return Source.of(source), options
     if options != _DEFAULTS:
         raise RelaxkitError("the model is already compiled: it keeps its target, precision and passes")
     programs.require_same_passes(archive, own, "for this report")
-    return Origin.stored_in(archive), own
+    return stored, own
 
 
 def compile_and_run(
-    origin: Origin, options: Options, threads: int | None, inputs: Inputs
+    origin: Source, options: Options, threads: int | None, inputs: Inputs
 ) -> tuple[Callable[[], Any], list[np.ndarray]]:
     """A function that runs the model again, and its outputs. Some models are compiled only by a run."""
-    model = Model(
-        programs.obtain(origin, options, threads or default_threads(), False), options, threads, False
-    )
+    compiled = programs.obtain(origin, options, threads or default_threads(), False)
+    model = Model(origin, compiled, options, threads, False)
     given = inputs(model) if callable(inputs) else inputs
     return lambda: model.run(given), model.run(given)
 
@@ -62,12 +61,11 @@ class Imported:
     dims: dict[str, int]
 
 
-def import_source(origin: Origin, dims: Mapping[str, int]) -> Imported:
+def import_source(source: Source, dims: Mapping[str, int]) -> Imported:
     """`dims` names dimensions as the model does, or as INPUT:AXIS."""
     for name, size in dims.items():
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 1 << 31:
             raise RelaxkitError(f"dimension {name!r} must be a whole number below 2**31, not {size!r}")
-    source = origin.read()
     if source.kind == "relax":
         module, node_names = relax_source.put_together(source), dict[str, str]()
         inputs: Sequence[Any] = calling.signature_of(module)[0]

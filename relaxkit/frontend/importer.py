@@ -18,7 +18,7 @@ from relaxkit.frontend.converters import CONVERTERS, Subgraph
 from relaxkit.frontend.errors import NodeError, NotConstant, Unsupported, expect
 from relaxkit.frontend.model import OnnxModel
 from relaxkit.frontend.signature import Signature
-from relaxkit.frontend.values import FOLD_LIMIT, WIDENED_WEIGHTS, Value, constant
+from relaxkit.frontend.values import FOLD_LIMIT, WIDENED_WEIGHTS, Value, constant, described
 
 # Most models reveal how their dimensions are related in the first few nodes, where starting again is cheap.
 # After this many restarts, one attempt runs to the end and gathers the rest.
@@ -93,13 +93,15 @@ class _Importer:
         return builder.blocks.finalize()
 
     def _weight(self, name: str, proto: onnx.TensorProto | onnx.SparseTensorProto) -> Value:
+        array: Any
         if name not in self.model.weights:
             array = tensors.to_array(proto, self.model.path)
             if array.size <= FOLD_LIMIT or array.dtype.name in WIDENED_WEIGHTS:
                 return constant(array)
-            self.model.weights[name] = tvm.runtime.tensor(array)
-        tensor = self.model.weights[name]
-        return dataclasses.replace(constant(weights.view(tensor)), stored=relax.const(tensor))
+            self.model.weights[name] = relax.const(tvm.runtime.tensor(array))
+        stored = self.model.weights[name]
+        array = weights.Named.held_by(stored.value) or weights.view(stored.value)
+        return dataclasses.replace(described(array), stored=stored)
 
     def _run(self, nodes: Sequence[onnx.NodeProto], context: _Context, outputs: Sequence[str]) -> list[Any]:
         builder = self.builder

@@ -47,8 +47,8 @@ class TensorInfo:
 class OnnxModel:
     """A model that can be imported many times, for different inputs, with one copy of its weights.
 
-    `weights` maps the names of the graph's large initializers to the TVM tensors that the imported modules
-    embed. Importing fills it; the data of a name that is already there is not read from `proto`.
+    `weights` maps the names of the graph's large initializers to the Relax constants that the imported
+    modules embed. Importing fills it; the data of a name that is already there is not read from `proto`.
     """
 
     def __init__(

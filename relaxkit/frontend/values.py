@@ -83,7 +83,7 @@ class Value:
         """The contents, which a converter cannot do without."""
         if self.array is None or not self.is_constant:
             raise NotConstant(what, self.sources)
-        return self.array
+        return np.asarray(self.array)
 
     def axis(self, axis: int, extra: int = 0) -> int:
         """An axis counted from the front, of a tensor with `extra` more dimensions than this one."""
@@ -93,11 +93,16 @@ class Value:
 
 
 def constant(data: Any, dtype: str | None = None) -> Value:
-    array = np.asarray(data, dtype)
+    value = described(array := np.asarray(data, dtype))
+    if array.dtype.name in WIDENED_WEIGHTS or array.size <= FOLD_LIMIT:
+        value.array = array.astype(value.dtype, copy=False)
+    return value
+
+
+def described(array: Any) -> Value:
+    """For an array, or for a weight that is read only if `Value.constant` asks for it."""
     name = array.dtype.name
     wide = WIDENED_WEIGHTS.get(name) or storage_type(name)
-    if name in WIDENED_WEIGHTS or array.size <= FOLD_LIMIT:
-        array = array.astype(wide, copy=False)
     return Value(array.shape, wide, array, declared=name if name != wide else None)
 
 

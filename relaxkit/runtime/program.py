@@ -40,21 +40,35 @@ def obstacle(code: Code) -> str | None:
 
 def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str, Any]) -> dict[str, Any]:
     """The program's weights as flat tensors by name; those in `loaded` are shared, not read again."""
-    sizes = {weight["name"]: weight["bytes"] for weight in code.weights}
-    weights = {name: loaded[name] for name in sizes if name in loaded}
-    spans = {name: size + -size % tensors.ALIGNMENT for name, size in sizes.items() if name not in loaded}
+    wanted = {weight["name"]: weight for weight in code.weights}
+    weights = {name: loaded[name] for name in wanted if name in loaded}
+    homes = {name: archive.home_of(recipes.section(name)) for name in wanted if name not in loaded}
     in_place = DEVICES[code.device].is_host
+    spans = {
+        name: wanted[name]["bytes"] + -wanted[name]["bytes"] % tensors.ALIGNMENT
+        for name, home in homes.items()
+        if not (in_place and home and home.can_map(recipes.section(name)))
+    }
     # One block in order of use, so that a run walks through it. For a GPU it is only a stop on the way.
     block = tensors.aligned_bytes(sum(spans.values()) if in_place else max(spans.values(), default=0))
     starts = dict(zip(spans, itertools.accumulate(spans.values(), initial=0), strict=False))
+    steps = {name: step for name, step in code.recipes.items() if recipes.section(name) not in archive}
 
     def load(name: str) -> None:
-        recipes.fill(archive, code.recipes, name, buffer := block[starts[name] * in_place :][: sizes[name]])
-        tensor = tensors.borrow(buffer)
+        home, section = homes[name], recipes.section(name)
+        data = block[starts.get(name, 0) * in_place :][: wanted[name]["bytes"]]
+        if home and name not in spans:
+            data = home.mapped(section)
+        elif home:
+            home.read_into(section, data)
+        else:
+            (made,) = recipes.follow(steps, [wanted[name]], lambda n: archive.array(recipes.section(n)))
+            data[:] = recipes.as_bytes(made)
+        tensor = tensors.borrow(data)
         weights[name] = tensor if in_place else tensors.copy_to(device, tensor)
 
-    list((side_by_side if in_place else map)(load, list(spans)))
-    if any(recipes.section(name) not in archive for name in spans):
+    list((side_by_side if in_place else map)(load, list(homes)))
+    if not all(homes.values()):
         native.release_freed_memory()  # The recipes' ingredients.
     return weights
 

@@ -4,16 +4,20 @@ import contextlib
 import functools
 import io
 import json
+import mmap
 import os
 import secrets
 import stat
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
+from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.storage.manifest import Manifest
 
@@ -31,24 +35,39 @@ Sections = Iterable[tuple[str, Any]]
 
 
 class Writer:
-    """Writes an archive piece by piece. Each section is a name and a flat buffer of bytes."""
+    """Writes an archive piece by piece. Each section is a name and a flat buffer of bytes.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
+    If it is `for_mapping`, sections of padding align the others, and the file is written in whole huge pages,
+    which Linux can then map as such.
+    """
+
+    def __init__(self, file: IO[bytes], for_mapping: bool = False) -> None:
+        self._file, self._alignment = file, tensors.ALIGNMENT if for_mapping else 1
         self._index: dict[str, list[int]] = {}
-        file.write(bytes(_HEADER.size))
+        self._page, self._size = bytearray(_HEADER.size), _HEADER.size
 
     def add(self, sections: Sections) -> None:
         for name, data in sections:
-            self._index[name] = [self._file.tell(), len(data), zlib.crc32(data)]
-            self._file.write(data)
+            if padding := -self._size % self._alignment:
+                self._append(f"padding/{len(self._index)}", bytes(padding))
+            self._append(name, data)
+
+    def _append(self, name: str, data: Any) -> None:
+        self._index[name] = [self._size, len(data), zlib.crc32(data)]
+        self._size += len(rest := memoryview(data))
+        if len(rest) >= (room := tensors.HUGE_PAGE - len(self._page)):
+            self._page += rest[:room]
+            self._file.write(self._page)
+            whole = len(rest) - (len(rest) - room) % tensors.HUGE_PAGE
+            self._file.write(rest[room:whole])
+            self._page, rest = bytearray(), rest[whole:]
+        self._page += rest
 
     def finish(self, manifest: dict[str, Any]) -> None:
         text, file = json.dumps(manifest | {"sections": self._index}).encode(), self._file
-        header = _HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), file.tell(), len(text))
-        file.write(text)
+        file.write(self._page + text)
         file.seek(0)
-        file.write(header)
+        file.write(_HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), self._size, len(text)))
         file.flush()
 
 
@@ -107,8 +126,10 @@ class Archive:
         self.name = name
         # Set for a cache entry: one found damaged, however late, is deleted and so made again.
         self.disposable = False
-        # Makes it again, to serve the sections that are found damaged later.
-        self.remake: Callable[[], Archive] | None = None
+        # Only a file that nobody rewrites in place may be mapped.
+        self.is_mappable = False
+        # The archives that hold those of its weights which it shares with other programs.
+        self.lenders: list[Archive] = []
         self._memory: bytes | None = None
         size = content.seek(0, os.SEEK_END)
         if isinstance(content, io.BytesIO):
@@ -215,10 +236,35 @@ class Archive:
         """Fill a flat buffer of the section's size, and check it."""
         offset, size, checksum = self._entry(name)
         if len(buffer) != size or self._fill(memoryview(buffer), offset) != checksum:
-            error = self.damaged(f"the section {name!r} fails its checksum")
-            if not self.remake:
-                raise error
-            self.remake().read_into(name, buffer)
+            raise self.damaged(f"the section {name!r} fails its checksum")
+
+    def array(self, name: str) -> np.ndarray:
+        """A section, checked, in aligned memory."""
+        self.read_into(name, data := tensors.aligned_bytes(self.size_of(name)))
+        return data
+
+    def home_of(self, name: str) -> "Archive | None":
+        return next((each for each in (self, *self.lenders) if name in each), None)
+
+    def can_map(self, name: str) -> bool:
+        return self.is_mappable and self._memory is None and self._entry(name)[0] % tensors.ALIGNMENT == 0
+
+    def mapped(self, name: str) -> np.ndarray:
+        """A section, checked, on pages that all processes share."""
+        offset, size, checksum = self._entry(name)
+        if zlib.crc32((data := self._mapping[offset : offset + size]).data) != checksum:
+            raise self.damaged(f"the section {name!r} fails its checksum")
+        return data
+
+    @functools.cached_property
+    def _mapping(self) -> np.ndarray:
+        try:  # A user's kernel may write to a weight.
+            mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+        except (OSError, ValueError) as error:
+            raise RelaxkitError(f"cannot map {self.name}: {getattr(error, 'strerror', error)}") from error
+        with contextlib.suppress(OSError, AttributeError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(mapping, np.uint8)
 
     def read(self, name: str) -> bytes:
         """A section, checked."""
@@ -226,10 +272,11 @@ class Archive:
         self.read_into(name, buffer)
         return bytes(buffer)
 
-    def verify(self) -> None:
-        """Check every section."""
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Check these sections, or all."""
         scratch = memoryview(bytearray(_STEP))
-        for name, (offset, size, expected) in self._index.items():
+        for name in self._index if names is None else names:
+            offset, size, expected = self._entry(name)
             checksum = 0
             for done in range(0, size, _STEP):
                 checksum = self._fill(scratch[: size - done], offset + done, checksum)

@@ -1,7 +1,7 @@
 """Compiled models on disk, found again by a key. Nothing that goes wrong here stops a compilation."""
 
 import contextlib
-import functools
+import fcntl
 import importlib.metadata
 import io
 import json
@@ -10,29 +10,28 @@ import re
 import stat
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import relaxkit
 from relaxkit.base import cpu
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.base.workers import Workers
 from relaxkit.storage import archive as rkx
 from relaxkit.storage.archive import Archive
 from relaxkit.storage.recipes import digest
 
 _DEFAULT_MEGABYTES = 8192
-_ABANDONED_AFTER_SECONDS = 3600  # A partial file this old belongs to a process that was killed.
 _SUFFIX = ".entry"
 # The folder may hold the user's files too.
 _OWN_NAME = re.compile(r"[0-9a-f]{32}\.entry|\.[0-9a-f]{16}\.partial")
-_SMALL_BYTES = 16 << 20  # Room for less is made after it is written.
-# The folder, inside the cache's, of the many small entries that models share.
-KERNELS = "kernels"
+# Folders inside the cache's: of the many small entries that models share, and of the graphs of files.
+KERNELS, SOURCES = "kernels", "sources"
+_LOCKS = "relaxkit.lock"
+# Programs of one model have keys that start alike, and share weights.
+_FAMILY_DIGITS = 12
+_WORTH_SHARING = 1 << 20
+LENDERS = "lenders"
 
 
 def _code_digest() -> str:
@@ -78,12 +77,52 @@ def key_for(*parts: Any) -> str:
     return digest(json.dumps([VERSIONS, libraries, cpu.identity(), parts]).encode())
 
 
-def _new_partial(path: Path, cleanup: contextlib.ExitStack) -> IO[bytes]:
+def key_in_family(family: Any, member: Any) -> str:
+    return key_for(family)[:_FAMILY_DIGITS] + key_for(family, member)[_FAMILY_DIGITS:]
+
+
+def path_of(key: str, within: str = "") -> Path:
+    return folder() / within / (key + _SUFFIX)
+
+
+@contextlib.contextmanager
+def in_turn(key: str | None) -> Iterator[None]:
+    """One process at a time makes the entries of a family. The lock ends with its process."""
+    with contextlib.ExitStack() as stack:
+        if key:
+            with contextlib.suppress(OSError):
+                folder().mkdir(0o700, parents=True, exist_ok=True)
+                locks = stack.enter_context(open(folder() / _LOCKS, "ab", opener=_private))
+                fcntl.lockf(locks, fcntl.LOCK_EX, 1, int(key[:_FAMILY_DIGITS], 16))
+        yield
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _mark_in_use(file: IO[bytes]) -> IO[bytes]:
+    """Until the file, and all that maps it or copies its descriptor, is closed."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return file
+
+
+def _is_in_use(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def new_partial(path: Path, cleanup: contextlib.ExitStack) -> IO[bytes]:
     """The file that becomes the entry at `path`. It holds the user's weights, so only they can read it."""
     folder().mkdir(0o700, parents=True, exist_ok=True)
     path.parent.mkdir(0o700, exist_ok=True)
     cleanup.callback((partial := rkx.partial_beside(path)).unlink, missing_ok=True)
-    return cleanup.enter_context(open(partial, "x+b", opener=functools.partial(os.open, mode=0o600)))
+    return _mark_in_use(cleanup.enter_context(open(partial, "x+b", opener=_private)))
 
 
 def _make_private(path: Path) -> None:
@@ -93,110 +132,71 @@ def _make_private(path: Path) -> None:
 
 
 def find(key: str, within: str = "") -> Archive | None:
-    path = folder() / within / (key + _SUFFIX)
+    path = path_of(key, within)
     try:
         # An entry is native code, so another user's is not run.
-        if hasattr(os, "geteuid") and path.stat().st_uid not in (0, os.geteuid()):
+        if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_uid not in (0, os.geteuid()):
             return None
-        entry = Archive.open(path)
+        with path.open("rb") as file:
+            entry = Archive(_mark_in_use(file), str(path))
     except (OSError, RelaxkitError):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
         _make_private(path)
-    entry.disposable = True
+    entry.disposable = entry.is_mappable = True
     return entry
 
 
-def make_room(needed: int) -> None:
-    """Delete the entries used longest ago, and what killed processes left. The rest become private."""
-    files = []
-    for path in (*folder().iterdir(), *(folder() / KERNELS).glob("*")):
+def find_program(key: str) -> Archive | None:
+    """An entry with those that lend it weights."""
+    if (entry := find(key)) and LENDERS in entry:
+        entry.lenders = list(filter(None, map(find, entry.read(LENDERS).decode().split())))
+    return entry
+
+
+def relatives_of(key: str) -> list[Archive]:
+    """The other entries of a family that may have weights to lend."""
+    keys = []
+    with contextlib.suppress(OSError):
+        for path in folder().glob(f"{key[:_FAMILY_DIGITS]}*{_SUFFIX}"):
+            keys += [path.stem] * (path.stem != key and path.stat().st_size > _WORTH_SHARING)
+    return list(filter(None, map(find, keys)))
+
+
+def make_room(spared: Collection[str] = ()) -> None:
+    """Delete what killed processes left, and the entries used longest ago. The rest become private.
+
+    An entry that is in use and alone passes the limit is not counted: nothing else could make room for it.
+    """
+    entries, limit = [], size_limit()
+    for path in (*folder().glob("*"), *(folder() / KERNELS).glob("*"), *(folder() / SOURCES).glob("*")):
         if _OWN_NAME.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                files.append((path.stat(), path))
                 _make_private(path)
-    excess = needed + sum(status.st_size for status, _ in files) - size_limit()
-    for status, path in sorted(files, key=lambda file: file[0].st_mtime):
-        abandoned = path.suffix != _SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS
-        if excess > 0 or abandoned:
+                if path.suffix == _SUFFIX:
+                    if (status := path.stat()).st_size <= limit or not _is_in_use(path):
+                        entries.append((status, path))
+                elif not _is_in_use(path):
+                    path.unlink()
+    excess = sum(status.st_size for status, _ in entries) - limit
+    for status, path in sorted(entries, key=lambda each: each[0].st_mtime):
+        if excess > 0 and str(path) not in spared:
             excess -= status.st_size
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
-class Draft(contextlib.ExitStack):
-    """An archive that another thread writes while its last sections are still being made.
-
-    It goes into the cache; without a key, or if that fails, it is spilled.
-    """
-
-    def __init__(self, key: str | None) -> None:
-        super().__init__()
-        self._path = folder() / (key + _SUFFIX) if key else None
-        self._partial: Path | None = None
-        self._writer: rkx.Writer | None = None
-        self._sections: dict[str, Any] = {}
-        self._size, self._lock = 0, threading.Lock()
-        self._room = _SMALL_BYTES
-        self._steps: list[Future[None]] = []
-        self._thread = Workers(1, "relaxkit-store")
-
-    def __exit__(self, *error: Any) -> None:
-        self._thread.shutdown(cancel_futures=True)
-        with contextlib.suppress(OSError):
-            super().__exit__(*error)
-
-    def add(self, sections: Mapping[str, Any]) -> None:
-        """From any thread. A name that is already there is skipped."""
-        with self._lock:
-            new = {name: data for name, data in sections.items() if name not in self._sections}
-            self._sections |= new
-            self._size += sum(map(len, new.values()))
-            self._steps.append(self._thread.submit(self._write, new, self._size))
-
-    def _write(self, sections: Mapping[str, Any], total: int) -> None:
-        if self._writer is None:
-            if self._path and total <= size_limit():
-                self._file = _new_partial(self._path, self)
-                self._partial = Path(self._file.name)
-            else:
-                self._file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            self._writer = rkx.Writer(self._file)
-        if self._partial and total > size_limit():  # It goes on without a name.
-            self._partial.unlink()
-            self._partial = None
-        if self._partial and total > self._room:
-            make_room(size := sum(map(len, sections.values())))
-            self._room = total + max(size, _SMALL_BYTES)
-        self._writer.add(sections.items())
-
-    def finish(self, manifest: dict[str, Any], sections: Mapping[str, Any], keep: bool = True) -> Archive:
-        self.add(sections)
-        with contextlib.suppress(OSError):
-            for step in self._steps:
-                step.result()
-            assert self._writer is not None
-            self._writer.finish(manifest)
-            # If relaxkit was edited while this process ran, the result belongs to neither version.
-            if not (keep and self._partial and self._path and _code_digest() == VERSIONS["relaxkit_code"]):
-                return Archive(self._file, "the compiled model")
-            entry = Archive(self._file, str(self._path))
-            self._partial.replace(self._path)
-            make_room(0)
-            return entry
-        return spill(lambda file: rkx.write(file, manifest, self._sections.items()), "the compiled model")
+def is_current() -> bool:
+    """False if relaxkit was edited while this process ran: what it makes belongs to neither version."""
+    return _code_digest() == VERSIONS["relaxkit_code"]
 
 
-def store(key: str | None, manifest: dict[str, Any], sections: Mapping[str, Any]) -> Archive:
-    with Draft(key) as draft:
-        return draft.finish(manifest, sections)
-
-
-def keep_small(key: str, sections: Mapping[str, Any]) -> None:
-    """Write an entry into KERNELS. Whoever writes these makes room afterwards, once for all of them."""
+def keep_small(key: str, sections: Mapping[str, Any], within: str = KERNELS, **fields: Any) -> None:
+    """Write an entry at once. Whoever writes these makes room afterwards, once for all of them."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
-        file = _new_partial(path := folder() / KERNELS / (key + _SUFFIX), cleanup)
-        rkx.write(file, {}, sections.items())
+        file = new_partial(path := path_of(key, within), cleanup)
+        rkx.write(file, fields, sections.items())
         os.replace(file.name, path)
 
 

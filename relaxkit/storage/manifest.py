@@ -61,7 +61,7 @@ class StoredSource:
 
 @dataclass(frozen=True)
 class Manifest:
-    """It has a `program` or `needs`. A variant has no `source`: its model holds that."""
+    """It has a `program` or `needs`. Only a saved model has a `source`."""
 
     versions: dict[str, str]
     options: dict[str, Any]
@@ -70,18 +70,17 @@ class Manifest:
     program: Code | None
     needs: Needs | None
     source: StoredSource | None = None
-    # The digest of each file that was read for the source, by path from the model's folder.
-    files: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Manifest":
-        """Raises KeyError, TypeError or the like if the fields are malformed."""
+        """Raises KeyError, TypeError or the like if the fields are malformed. `files` is unused."""
         kinds = {"interface": Interface, "program": Code, "needs": Needs, "source": StoredSource}
         parts = {name: fields.get(name) and kind(**_with_specs(fields[name])) for name, kind in kinds.items()}
-        manifest = cls(**{**fields, **parts})
+        given: dict[str, Any] = {name: value for name, value in fields.items() if name != "files"} | parts
+        manifest = cls(**given)
         if not (manifest.interface and (manifest.program or manifest.needs)):
             raise ValueError("it describes no model")
         return manifest

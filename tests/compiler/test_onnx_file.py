@@ -28,14 +28,14 @@ def mixed():
 def both_ways(path):
     """What skimming gives, and what protobuf alone does: the graph and its tensors, or the error."""
 
-    def outcome(skimmed):
+    def outcome(read):
         try:
-            source = onnx_source.take_apart(path, skimmed)
+            source = onnx_source.source_of(read(path))
         except relaxkit.RelaxkitError as error:
             return str(error)
-        return source.graph, {name: data.tobytes() for name, data in source.tensors.items()}
+        return source.graph, {name: each.read().tobytes() for name, each in source.tensors.items()}
 
-    return outcome(onnx_file.skim(path)), outcome(None)
+    return outcome(onnx_source.read_copy), outcome(relaxkit.frontend.read_model)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def both_ways(path):
 def test_the_same_source_comes_out(tmp_path, content):
     (path := tmp_path / "model.onnx").write_bytes(content())
     found, wanted = both_ways(path)
-    assert found == wanted and len(onnx_file.skim(path).tensors) >= 2
+    assert found == wanted and onnx_file.skim(path).count(onnx_file.PLACE.encode()) >= 2
 
 
 @settings(max_examples=150)

@@ -15,7 +15,6 @@ from tvm import relax
 import relaxkit
 from relaxkit.base import extensions
 from relaxkit.compiler import driver
-from relaxkit.compiler.sources import origins
 from relaxkit.runtime import native
 from relaxkit.storage import cache
 from tests.runtime.models import WEIGHT, assert_right, encoder, in_new_process, make, write
@@ -137,11 +136,11 @@ def test_a_damaged_entry_is_replaced(builds, cache_folder, damage):
     assert [added(relaxkit.compile(adder(1))) for _ in range(2)] == [1, 1] and len(builds) == 2
 
 
-def test_damage_that_only_saving_meets_is_not_kept(builds, cache_folder, tmp_path):
-    relaxkit.compile(adder(1))
-    (entry,) = entries(cache_folder)
+def test_a_damaged_graph_is_read_again_from_its_file(builds, cache_folder, tmp_path):
+    relaxkit.compile(path := write(adder(1), tmp_path / "model.onnx"))
+    (entry,) = (cache_folder / cache.SOURCES).iterdir()
     entry.write_bytes(entry.read_bytes().replace(b"relaxkit.tensor", b"relaxkit.broken"))
-    relaxkit.compile(adder(1)).save(tmp_path / "model.rkx")
+    relaxkit.compile(path).save(tmp_path / "model.rkx")
     assert b"relaxkit.broken" not in entry.read_bytes() + (tmp_path / "model.rkx").read_bytes()
 
 
@@ -183,32 +182,24 @@ def test_a_full_disk(builds, cache_folder):
     assert added(model) == 3 and not entries(cache_folder)
 
 
-@pytest.mark.parametrize("tick", [-1, 3600])
-def test_a_rewritten_file_is_noticed_by_its_stamp_or_its_content(tick, tmp_path, monkeypatch):
-    monkeypatch.setattr(origins, "_COARSEST_TICK_SECONDS", tick)
-    (path := tmp_path / "model.onnx").write_bytes(b"first")
-    origin = origins.Origin.of(path)
-    assert origin.is_unchanged() and (origin.stamp is None) == (tick > 0)
-    path.write_bytes(b"second")
-    assert not origin.is_unchanged()
-
-
-def test_concurrent_processes_and_one_killed_while_writing(builds, cache_folder, tmp_path):
+def test_processes_that_start_together_compile_once_after_one_was_killed(builds, cache_folder, tmp_path):
     script = """
     import os, sys, relaxkit
-    from relaxkit.storage import archive, cache
+    from relaxkit.storage import cache, draft
     from tests.runtime.models import assert_right
     if sys.argv[2] == "killed":
-        cache.keep_small = lambda *_: None
-        archive.Writer.finish = lambda *_: os._exit(0)
+        draft.Draft.finish = lambda *_: os._exit(0)
     assert_right(relaxkit.compile(sys.argv[1]))
+    print("relaxkit.compiler.driver" in sys.modules)
     """
     path = write(encoder(), tmp_path / "encoder.onnx")
     in_new_process(script, path, "killed")
-    (partial,) = cache_folder.glob("*.partial")
-    os.utime(partial, (0, 0))
+    assert [entry.suffix for entry in entries(cache_folder)] == [".partial"]
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda _: in_new_process(script, path, "whole"), range(2)))
+        assert sorted(pool.map(lambda _: in_new_process(script, path, "whole"), range(2))) == [
+            "False",
+            "True",
+        ]
     assert_right(relaxkit.compile(path), weight=WEIGHT)
     assert not builds and [entry.suffix for entry in entries(cache_folder)] == [".entry"]
 

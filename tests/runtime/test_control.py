@@ -116,7 +116,7 @@ def signalling(function):
 @pytest.mark.parametrize(
     "place",
     [
-        "relaxkit.compiler.sources.origins.side_by_side",
+        "relaxkit.compiler.sources.onnx_source.side_by_side",
         "relaxkit.storage.cache.folder",
         "relaxkit.frontend.importer.import_model",
         "relaxkit.compiler.driver._HeadStart.kernel",
@@ -302,7 +302,7 @@ def test_the_user_s_files_stay_theirs(tmp_path, monkeypatch, capsys):
     for name in ("download.partial", "diary.entry", f".{'0' * 16}.partial"):
         (tmp_path / name).touch()
         os.utime(tmp_path / name, (0, 0))
-    cache.make_room(2**60)
+    cache.make_room()
     assert {path.name for path in tmp_path.iterdir()} == {
         "m.rkx",
         "in.npz",

@@ -15,6 +15,7 @@ import relaxkit
 from relaxkit import RelaxkitError
 from relaxkit.base import cpu
 from relaxkit.compiler.sources import onnx_source
+from relaxkit.compiler.sources.origins import Source
 from relaxkit.runtime import native
 from relaxkit.storage import archive
 from tests.runtime.models import TABLE, WEIGHT, assert_right, encoder, feed, in_new_process, make, write
@@ -177,7 +178,7 @@ def test_taking_a_damaged_onnx_file_apart_gives_only_our_error(data):
     for place in data.draw(st.lists(st.integers(-130, 190), min_size=1, max_size=3)):
         content[place] = data.draw(st.integers(0, 255))
     try:
-        assert onnx_source.put_together(onnx_source.take_apart(bytes(content))).outputs
+        assert onnx_source.put_together(Source.of(bytes(content))).outputs
     except RelaxkitError as error:
         assert str(error)
 
@@ -230,3 +231,15 @@ def test_without_a_linker_everything_but_saving_works(saved, tmp_path):
     """
     in_new_process(script, saved, tmp_path / "new.rkx", PATH="", CC="", CXX="")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_backtrace_does_not_take_another_file_for_a_loaded_library(saved):
+    script = """
+    import sys, tempfile, relaxkit
+    model = relaxkit.load(sys.argv[1])
+    empty = [tempfile.TemporaryFile() for _ in range(8)]
+    from relaxkit.base.tvm_import import import_tvm
+    import_tvm()
+    print("alive")
+    """
+    assert in_new_process(script, saved) == "alive"

@@ -70,7 +70,7 @@ def lower_conv(site: Site) -> Expr:
         args = [x, packed, _packed_taps(exact, window, weights.expr, exact.lanes), *operands]
         opened_window, epilogue = with_open_sizes(window, epilogue)
         return site.call(winograd_lines, tile, opened_window, cut, epilogue, args=args)
-    math = exact_format(exact.machine, weights.array) if math == exact else math
+    math = exact_format(exact.machine, weights) if math == exact else math
     packed = _packed_taps(math, window, weights.expr, math.tile(outputs).width)
     return call_conv(site, math, window, epilogue, [x, packed, *operands])
 

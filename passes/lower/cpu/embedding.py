@@ -20,6 +20,8 @@ from relaxkit.tir_kernels.cpu.embedding import packed_lookup
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.formats.format import Format
 
+# A transposed comparison stays in the cache this way.
+_ROWS_AT_ONCE = 64
 _PLAIN = "the general schedule serves a plain lookup"
 
 
@@ -39,22 +41,29 @@ def lower_tied_embedding(site: Site) -> Expr:
 
 def _shared_format(site: Site, table: Node) -> tuple[Format, Expr]:
     """A table's format, and the (width, entries) matrix to pack."""
-    (entries, width), exact = table.shape, exact_format(Machine.of(site.target), table.array)
+    entries, width = table.shape
     layer, weights = _output_layer(site, table) or (None, table)
     is_turned = weights.shape != table.shape
-    tied = layer and np.array_equal(weights.array.T if is_turned else weights.array, table.array)
-    if layer and entries >= FEWEST_WORDS and site.precision in INTEGER_PRECISIONS:
-        bits = bits_for(site, layer, width, entries) if tied else 4
-        fmt = (
-            arithmetic_for(site, width, table.array, bits=bits) if tied or site.precision == "int4" else exact
-        )
+    tied = layer and (
+        weights is table or _are_equal(weights.array.T if is_turned else weights.array, table.array)
+    )
+    rounds = layer and entries >= FEWEST_WORDS and site.precision in INTEGER_PRECISIONS
+    if layer and rounds and (tied or site.precision == "int4"):
+        fmt = arithmetic_for(site, width, table, bits=bits_for(site, layer, width, entries) if tied else 4)
     else:
-        fmt, tied = exact, tied and site.precision == "float32"
+        fmt, tied = exact_format(Machine.of(site.target), table), tied and site.precision == "float32"
     require(tied or fmt.word != "float32", _PLAIN)
     if tied and is_turned:
         return fmt, weights.expr
     source = weights if tied else table
     return fmt, constant_matrix(Traced(source, whole(source).swap_last_axes(), (site.call_node,)))
+
+
+def _are_equal(a: np.ndarray, b: np.ndarray) -> bool:
+    return all(
+        np.array_equal(a[i : i + _ROWS_AT_ONCE], b[i : i + _ROWS_AT_ONCE])
+        for i in range(0, len(a), _ROWS_AT_ONCE)
+    )
 
 
 def _output_layer(site: Site, table: Node) -> tuple[Node, Node] | None:

@@ -38,7 +38,7 @@ def lower_linear(site: Site) -> Expr:
     x, (weights, *others), columns, tail = match.x, match.weights, match.columns, match.tail
     if all(map(is_constant_matrix, match.weights)):
         bits = bits_for(site, site.call_node, x.view.shape[-1], columns)
-        math = arithmetic_for(site, x.view.shape[-1], *(each.base.array for each in match.weights), bits=bits)
+        math = arithmetic_for(site, x.view.shape[-1], *(each.base for each in match.weights), bits=bits)
         matrices = list(map(constant_matrix, match.weights))
         if isinstance(math, BlockInt8) and bits == 4:
             factors = derive(block_transforms.row_factors, *matrices)

@@ -35,7 +35,7 @@ FEWEST_WORDS = 8192
 INTEGER_PRECISIONS = ("int8", "int4")
 
 
-def arithmetic_for(site: Site, depth: int, *weights: np.ndarray, bits: int = 8) -> Format:
+def arithmetic_for(site: Site, depth: int, *weights: Node, bits: int = 8) -> Format:
     """For a product over `depth` neighbouring values. `bits` are for a precision that is in integers."""
     machine = Machine.of(site.target)
     if site.precision == "bfloat16":
@@ -44,7 +44,7 @@ def arithmetic_for(site: Site, depth: int, *weights: np.ndarray, bits: int = 8) 
     if rounds and (site.precision == "int16" or bits == 16):
         # Without x86's instruction, 16-bit integers are no faster than float32.
         math = Int16(machine, _int16_block(depth))
-        is_finite = all(np.isfinite(array).all() for array in weights)
+        is_finite = all(np.isfinite(each.array).all() for each in weights)
         return math if math.is_native and is_finite else exact_format(machine, *weights)
     if rounds:
         block = _BLOCK if -depth % _BLOCK < _BLOCK // 2 else _BLOCK // 2
@@ -85,8 +85,8 @@ def _reaches_a_product(graph: Graph, layer: Node) -> bool:
     return any(map(is_product, reached(layer.users, lambda node: [] if is_product(node) else node.users)))
 
 
-def exact_format(machine: Machine, *weights: np.ndarray) -> Format:
-    return (narrow_format(*weights) or Float32)(machine)
+def exact_format(machine: Machine, *weights: Node) -> Format:
+    return (narrow_format(*(each.array for each in weights)) or Float32)(machine)
 
 
 def integer_format(site: Site, scaled: Scaled) -> tuple[Format, list[Expr]]:

@@ -1,34 +1,26 @@
-"""Reads an ONNX file's large initializers straight into memory that kernels can use.
-
-Protobuf would copy each of them three times and hold the GIL meanwhile. This needs neither it nor TVM,
-so it can run while those are imported.
-"""
+"""Finds where an ONNX file's large tensors lie, without reading them. Protobuf would read it all."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import numpy as np
+from relaxkit.storage.recipes import WEIGHT_BYTES
 
-from relaxkit.base import tensors
-from relaxkit.storage.recipes import WEIGHT_BYTES, digest
+# The key of an `external_data` entry whose value is the offset and size of the data in the model's own file.
+PLACE = "relaxkit.place"
 
-# The key of an `external_data` entry whose value is a tensor's digest.
-NAMED = "relaxkit.tensor"
-
-# Field numbers of onnx.proto, and protobuf's wire types.
-_GRAPH, _INITIALIZER, _RAW_DATA, _EXTERNAL_DATA, _KEY, _VALUE = 7, 5, 9, 13, 1, 2
+# For each message on the way to a tensor, the fields of onnx.proto that lead on.
+_WAYS = {
+    "model": {7: "graph"},
+    "graph": {5: "tensor", 1: "node"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+}
+# More field numbers, and protobuf's wire types.
+_RAW_DATA, _EXTERNAL_DATA, _KEY, _VALUE = 9, 13, 1, 2
 _DESCRIPTIVE = (1, 2, 8, 12, 16)  # dims, data_type, name, doc_string, metadata_props
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
-
-
-@dataclass(frozen=True)
-class Skimmed:
-    """A model's bytes without the data of `tensors`, which it names by their digests."""
-
-    model: bytes
-    tensors: dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -41,30 +33,28 @@ class _Field:
     end: int
 
 
-def skim(path: Path, with_data: bool = True) -> Skimmed | None:
-    """None for a file that is not well formed: protobuf then says what is wrong."""
+def skim(path: Path) -> bytes | None:
+    """The model with a `PLACE` for each large tensor's data. None if it is malformed: protobuf says how."""
     try:
         with path.open("rb") as file:
-            reader = _Reader(file, with_data)
-            return Skimmed(reader.message(0, path.stat().st_size, [_GRAPH, _INITIALIZER]), reader.tensors)
-    except (OSError, ValueError, LookupError):
+            return _Reader(file).message(0, path.stat().st_size, "model")
+    except (OSError, ValueError, LookupError, RecursionError):
         return None
 
 
 class _Reader:
-    def __init__(self, file: IO[bytes], with_data: bool) -> None:
-        self._file, self._with_data = file, with_data
-        self.tensors: dict[str, np.ndarray] = {}
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
 
-    def message(self, start: int, end: int, way: list[int]) -> bytes:
-        """A message, in which the fields of these numbers lead to tensors."""
-        if not way:
+    def message(self, start: int, end: int, kind: str) -> bytes:
+        if kind == "tensor":
             return self._tensor(start, end)
         pieces = []
         for field in self._fields(start, end):
-            if field.number == way[0] and field.content and field.end - field.content >= WEIGHT_BYTES:
+            if field.number in _WAYS[kind] and field.content and field.end - field.content >= WEIGHT_BYTES:
                 pieces.append(self._bytes(start, field.start))
-                pieces.append(_sized(field.number, self.message(field.content, field.end, way[1:])))
+                inner = self.message(field.content, field.end, _WAYS[kind][field.number])
+                pieces.append(_sized(field.number, inner))
                 start = field.end
         return b"".join([*pieces, self._bytes(start, end)])
 
@@ -74,16 +64,8 @@ class _Reader:
         plain = raw and raw.number == _RAW_DATA and not next(others, None)
         if not (plain and raw and raw.content and raw.end - raw.content >= WEIGHT_BYTES):
             return self._bytes(start, end)
-        description = self._bytes(start, raw.start) + self._bytes(raw.end, end)
-        if not self._with_data:
-            return description
-        data = tensors.aligned_bytes(raw.end - raw.content)
-        self._file.seek(raw.content)
-        if self._file.readinto(data) != len(data):  # type: ignore[attr-defined]
-            raise ValueError("the file is cut short")
-        self.tensors[name := digest(data)] = data
-        entry = _sized(_KEY, NAMED.encode()) + _sized(_VALUE, name.encode())
-        return description + _sized(_EXTERNAL_DATA, entry)
+        entry = _sized(_KEY, PLACE.encode()) + _sized(_VALUE, b"%d %d" % (raw.content, raw.end - raw.content))
+        return self._bytes(start, raw.start) + self._bytes(raw.end, end) + _sized(_EXTERNAL_DATA, entry)
 
     def _fields(self, start: int, end: int) -> Iterator[_Field]:
         while start < end:

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,22 @@ from google.protobuf.message import DecodeError
 
 from relaxkit import frontend
 from relaxkit.base import tensors
-from relaxkit.compiler.sources.onnx_file import NAMED, Skimmed
-from relaxkit.compiler.sources.origins import Source, file_digest
-from relaxkit.frontend.tensors import external_file, to_array
+from relaxkit.base.weights import Named
+from relaxkit.base.workers import side_by_side
+from relaxkit.compiler import progress
+from relaxkit.compiler.sources.onnx_file import PLACE, skim
+from relaxkit.compiler.sources.origins import Source, hold_files
+from relaxkit.frontend.errors import expect
+from relaxkit.frontend.tensors import dtype_name, external_file, to_array
+from relaxkit.storage.files import SourceFile, Stored
+from relaxkit.storage.ledger import Ledger
 from relaxkit.storage.recipes import WEIGHT_BYTES, digest
 
+# The key of an `external_data` entry whose value is a tensor's digest.
+NAMED = "relaxkit.tensor"
+
+# The types of weights that the importer need not read.
+_UNREAD = [getattr(onnx.TensorProto, name) for name in ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8")]
 _LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
@@ -35,92 +47,107 @@ def tensors_in(holder: Any) -> Iterator[tuple[str, onnx.TensorProto]]:
                 yield from tensors_in(attribute.g)
 
 
-def _raw_data(tensor: onnx.TensorProto, path: Path | None) -> bytes:
-    """Weights are matched by their bytes, so a tensor in another file or written as a list is rewritten."""
-    listed = sum(len(getattr(tensor, field)) for field in _LISTS)
-    if tensor.data_location != tensor.EXTERNAL and listed * 4 < WEIGHT_BYTES:
-        return tensor.raw_data
-    data = onnx.numpy_helper.from_array(to_array(tensor, path)).raw_data
-    for field in (*_LISTS, "external_data", "data_location"):
-        tensor.ClearField(field)
-    if len(data) < WEIGHT_BYTES:
-        tensor.raw_data = data
-    return data
-
-
-def take_apart(given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = None) -> Source:
-    return source_of(*read_copy(given, skimmed))
-
-
-def read_copy(
-    given: Path | bytes | onnx.ModelProto, skimmed: Skimmed | None = None
-) -> tuple[frontend.OnnxModel, dict[str, np.ndarray]]:
-    """A model that may be changed, and the tensors that it names. `skimmed` has been read of a path."""
+def read_copy(given: Path | bytes | onnx.ModelProto) -> frontend.OnnxModel:
+    """A model that may be changed. A file's large tensors are not read."""
     if isinstance(given, onnx.ModelProto):
         given, original = onnx.ModelProto(), given
         given.CopyFrom(original)
-    model = None
-    if skimmed and isinstance(given, Path):
+    if isinstance(given, Path) and (skimmed := skim(given)):
         with contextlib.suppress(DecodeError):
-            model = frontend.OnnxModel(onnx.ModelProto.FromString(skimmed.model), given.absolute())
-    return model or frontend.read_model(given), dict(skimmed.tensors if skimmed else {})
+            return frontend.OnnxModel(onnx.ModelProto.FromString(skimmed), given.absolute())
+    return frontend.read_model(given)
 
 
-def source_of(model: frontend.OnnxModel, contents: dict[str, np.ndarray]) -> Source:
-    """Move the model's large tensors to `contents`, which has those that it names already."""
-    files: dict[str, str] = {}
+def source_of(
+    model: frontend.OnnxModel, contents: Mapping[str, Stored] | None = None, files: Sequence[SourceFile] = ()
+) -> Source:
+    """Name the model's large tensors; `contents` has those that it names already. `files` are open for it."""
+    contents, homes = dict(contents or {}), {file.path: file for file in files}
+    placed: list[tuple[onnx.TensorProto, tuple[SourceFile, int, int]]] = []
     for _, tensor in tensors_in(model.proto):
-        if tensor.data_location == tensor.EXTERNAL:
-            file = external_file(tensor, model.path)[0]
-            location = [entry.value for entry in tensor.external_data if entry.key == "location"][-1]
-            files[location] = files.get(location) or file_digest(file)
-        if len(data := _raw_data(tensor, model.path)) >= WEIGHT_BYTES:
-            _set_aside(tensor, data, contents)
-    return Source("onnx", model.proto.SerializeToString(deterministic=True), contents, files)
+        if place := _place(tensor, model.path):
+            path, offset, size = place
+            homes[path] = homes.get(path) or SourceFile(path).settle()
+            if size >= WEIGHT_BYTES:
+                placed.append((tensor, (homes[path], offset, size)))
+                continue
+        listed = sum(len(getattr(tensor, field)) for field in _LISTS)
+        if place or listed * 4 >= WEIGHT_BYTES:  # Weights are matched by their bytes.
+            put_data(tensor, onnx.numpy_helper.from_array(to_array(tensor, model.path)).raw_data, contents)
+        elif len(data := tensor.raw_data) >= WEIGHT_BYTES:
+            put_data(tensor, data, contents)
+    places = list(dict.fromkeys(place for _, place in placed))
+    hash_part = progress.counting_bytes("hashing the weights", sum(size for *_, size in places))
+    names = side_by_side(lambda at: hash_part(at[2], at[0].name_at(*at[1:])), places)
+    named = dict(zip(places, names, strict=True))
+    for tensor, (file, offset, size) in placed:
+        name = named[file, offset, size]
+        contents[name] = file.tensor(name, offset, size)
+        _emptied(tensor).external_data.add(key=NAMED, value=name)
+    hold_files(contents)
+    return Source("onnx", model.proto.SerializeToString(deterministic=True), contents, list(homes.values()))
+
+
+def _place(tensor: onnx.TensorProto, model: Path | None) -> tuple[Path, int, int] | None:
+    """The file, offset and size of a tensor's data, if `tensor` does not hold that."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    if tensor.data_location == tensor.EXTERNAL:
+        _, offset, length = external_file(tensor, model)
+        assert model is not None
+        dtype = dtype_name(tensor.data_type)
+        most = 0 if dtype == "string" else math.prod(tensor.dims) * np.dtype(dtype).itemsize
+        return model.parent / entries["location"], offset, min(length, most)
+    if model and PLACE in entries:
+        found = re.fullmatch(r"(\d{1,18}) (\d{1,18})", str(entries[PLACE]))
+        expect(found and int(found[2]) >= WEIGHT_BYTES, f"tensor {tensor.name!r} has a malformed {PLACE}")
+        return found and (model, int(found[1]), int(found[2]))
+    return None
 
 
 def with_initializers(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> Source:
     """The source of a model whose initializers have no data yet. Protobuf could not hold over 2 GB."""
-    contents: dict[str, np.ndarray] = {}
+    contents: dict[str, Stored] = {}
     for tensor in model.graph.initializer:
         put_data(tensor, arrays[tensor.name].tobytes(), contents)
     return Source("onnx", model.SerializeToString(deterministic=True), contents)
 
 
-def put_data(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
+def put_data(tensor: onnx.TensorProto, data: bytes, contents: dict[str, Stored]) -> None:
     """Give a tensor other raw data, which goes to a source's `contents` if it is large."""
-    tensor.CopyFrom(onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
-    if len(data) >= WEIGHT_BYTES:
-        _set_aside(tensor, data, contents)
+    if len(data) < WEIGHT_BYTES:
+        _emptied(tensor).raw_data = data
     else:
-        tensor.raw_data = data
+        contents[name := digest(data)] = Stored.of(tensors.aligned_copy(data))
+        _emptied(tensor).external_data.add(key=NAMED, value=name)
 
 
-def _set_aside(tensor: onnx.TensorProto, data: bytes, contents: dict[str, np.ndarray]) -> None:
-    contents[name := digest(data)] = tensors.aligned_copy(data)
-    tensor.ClearField("raw_data")
-    tensor.external_data.add(key=NAMED, value=name)
+def _emptied(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    for field in (*_LISTS, "raw_data", "external_data", "data_location"):
+        tensor.ClearField(field)
+    return tensor
 
 
-def _stored_data(tensor: onnx.TensorProto, source: Source) -> np.ndarray | None:
+def _name_of(tensor: onnx.TensorProto, source: Source) -> str | None:
     last = tensor.external_data[-1] if tensor.external_data else None
-    return source.tensors.get(last.value) if last is not None and last.key == NAMED else None
+    return last.value if last is not None and last.key == NAMED and last.value in source.tensors else None
 
 
-def put_together(source: Source) -> frontend.OnnxModel:
+def put_together(source: Source, ledger: Ledger | None = None) -> frontend.OnnxModel:
+    """The model to import. Its weights are the constants that `ledger` gives."""
     from relaxkit.frontend.values import FOLD_LIMIT  # It imports TVM's compiler.
 
-    proto = onnx.ModelProto.FromString(source.graph)
+    proto, ledger = onnx.ModelProto.FromString(source.graph), ledger or Ledger(source.tensors)
     weights = {}
-    for tensor in proto.graph.initializer:  # Most of a model's bytes can be used where they lie.
-        data, count = _stored_data(tensor, source), math.prod(tensor.dims)
-        plain = tensor.data_type == tensor.FLOAT and count > FOLD_LIMIT and min(tensor.dims) > 0
-        if data is not None and plain and len(data) == 4 * count:
-            weights[tensor.name] = tensors.reinterpret(tensors.borrow(data), tensor.dims, "float32")
-            del tensor.external_data[-1]
+    for tensor in proto.graph.initializer:
+        if (name := _name_of(tensor, source)) and tensor.data_type in _UNREAD:
+            weight = Named(name, dtype_name(tensor.data_type), tensor.dims)
+            is_large = weight.size > FOLD_LIMIT and min(weight.shape) > 0
+            if is_large and weight.description["bytes"] == source.tensors[name].size:
+                weights[tensor.name] = ledger.constant(weight)
+                del tensor.external_data[-1]
     for _, tensor in tensors_in(proto):
-        if (data := _stored_data(tensor, source)) is not None:
-            tensor.raw_data = data.tobytes()
+        if name := _name_of(tensor, source):
+            tensor.raw_data = source.tensors[name].read().tobytes()
             del tensor.external_data[-1]
     return frontend.OnnxModel(proto, None, weights)
 

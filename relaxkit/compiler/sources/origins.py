@@ -1,126 +1,132 @@
-"""A model's graph, held apart from its weights so that they are stored once."""
+"""A model's graph, held apart from its weights, which stay where they are until they are needed."""
 
 import contextlib
-import hashlib
+import dataclasses
+import functools
 import os
 import sys
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from relaxkit.base import interrupts
-from relaxkit.base.errors import NotAModel, RelaxkitError
-from relaxkit.base.tensors import aligned_bytes
+from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
-from relaxkit.base.workers import side_by_side
-from relaxkit.compiler.sources import onnx_file
-from relaxkit.storage import recipes
+from relaxkit.compiler import progress
+from relaxkit.storage import archive as rkx
+from relaxkit.storage import cache, recipes
 from relaxkit.storage.archive import Archive, is_archive
+from relaxkit.storage.files import SourceFile, Stored
 
-_PART_BYTES = 1 << 20
-_COARSEST_TICK_SECONDS = 3
+# Each takes a descriptor. A model with a file for each tensor opens those by name when it needs them.
+_MOST_FILES_HELD = 32
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
-    """`graph` is an ONNX model or a Relax module's JSON, naming its large `tensors` by digest."""
+    """`graph` is an ONNX model or a Relax module's JSON. It names its large `tensors` by their digests."""
 
     kind: str
     graph: bytes
-    tensors: Mapping[str, Any]
-    # The digest of each file that was read for it, by path from the model's folder.
-    files: dict[str, str] = field(default_factory=dict)
+    tensors: Mapping[str, Stored]
+    # Those that were read for it.
+    files: Sequence[SourceFile] = ()
     # The IRModule, where it is already at hand.
     whole: Any = None
+    # The path of its entry in the cache, if it has one.
+    entries: Sequence[str] = ()
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return recipes.digest(self.graph)
+
+    @classmethod
+    def of(cls, given: Any, use_cache: bool = False) -> "Source":
+        """For what was passed to `compile`. The cache knows a file again by its stamp, without reading it."""
+        if not isinstance(given, str | os.PathLike):
+            return _take_apart(given)
+        if is_archive(path := Path(given)):
+            raise RelaxkitError(f"{path} is not a source to compile: read a saved model with relaxkit.load")
+        key = cache.key_for("source", str(path.absolute())) if use_cache and cache.size_limit() else None
+        if source := _remembered(key):
+            return source
+        with progress.on_terminal("relaxkit is reading the model"), cache.in_turn(key):
+            return _remembered(key) or _remember(key, _read(path, [path]))
 
     @classmethod
     def stored_in(cls, archive: Archive) -> "Source":
         if (stored := archive.manifest.source) is None:
             raise archive.damaged("it holds no source")
-        tensors = {name: _aligned(archive, recipes.section(name)) for name in stored.tensors}
-        return cls(stored.kind, archive.read("graph"), tensors)
+        return cls(stored.kind, archive.read("graph"), _tensors_in(archive, stored.tensors))
+
+    def at_rest(self) -> "Source":
+        """For a model to keep: the tensors that are in memory move to a nameless file."""
+        resident = {name: each for name, each in self.tensors.items() if each.in_memory}
+        moved = {}
+        if resident:
+            archive = cache.spill(lambda file: rkx.write(file, {}, _sections(resident)), "the model's source")
+            moved = _tensors_in(archive, resident)
+        return dataclasses.replace(self, tensors={**self.tensors, **moved}, whole=None)
+
+    def sections(self) -> rkx.Sections:
+        """As a saved model has them."""
+        yield "graph", self.graph
+        yield from _sections(self.tensors)
 
 
-def _aligned(archive: Archive, section: str) -> Any:
-    archive.read_into(section, data := aligned_bytes(archive.size_of(section)))
-    return data
+def _sections(tensors: Mapping[str, Stored]) -> rkx.Sections:
+    return ((recipes.section(name), each.read()) for name, each in tensors.items())
 
 
-def file_digest(path: Path) -> str:
-    """Of the digests of its parts, so that several cores can work on it."""
-
-    def part(start: int) -> bytes:
-        with path.open("rb") as file:
-            file.seek(start)
-            return hashlib.sha256(file.read(_PART_BYTES)).digest()
-
-    try:
-        starts = range(0, path.stat().st_size, _PART_BYTES)
-        if not path.is_file():
-            raise NotAModel(f"cannot read {path}: it is not a file")
-        return recipes.digest(b"".join(side_by_side(part, starts)))
-    except (OSError, ValueError) as error:
-        raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+def _tensors_in(archive: Archive, names: Any) -> dict[str, Stored]:
+    sections = {name: recipes.section(name) for name in names}
+    return {n: Stored(archive.size_of(s), functools.partial(archive.array, s)) for n, s in sections.items()}
 
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """What any later write to the file changes. None if its clock may not have ticked yet."""
-    with contextlib.suppress(OSError, ValueError):
-        status = path.stat()
-        if time.time() - status.st_ctime > _COARSEST_TICK_SECONDS:
-            return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _read(path: Path, parts: Sequence[Path]) -> Source:
+    files = [SourceFile(part).settle() for part in parts]
+    source = _take_apart(path, *files)
+    source = dataclasses.replace(source, files=list(dict.fromkeys([*files, *source.files])))
+    if changed := [file.path for file in source.files if not file.is_unchanged()]:
+        raise RelaxkitError(f"{changed[0]} changed while it was being read: try again once it is written")
+    return source
+
+
+def hold_files(tensors: Mapping[str, Stored]) -> None:
+    homes = {each.place[0] for each in tensors.values() if each.place}
+    for file in sorted(homes, key=lambda file: -file.size)[:_MOST_FILES_HELD]:
+        file.hold()
+
+
+def _remember(key: str | None, source: Source) -> Source:
+    """The entry has the graph, the files' stamps, and the place of each tensor that lies in one as it is."""
+    if key and all(file.is_reliable for file in source.files):
+        numbers = {file: number for number, file in enumerate(source.files)}
+        places = {
+            name: each.place and (numbers[each.place[0]], each.place[1], each.size)
+            for name, each in source.tensors.items()
+        }
+        stamps = [(str(file.path), file.stamp) for file in source.files]
+        rest = {name: each for name, each in source.tensors.items() if not each.place}
+        sections = dict(dataclasses.replace(source, tensors=rest).sections())
+        cache.keep_small(key, sections, cache.SOURCES, kind=source.kind, stamps=stamps, places=places)
+        return dataclasses.replace(source, entries=[str(cache.path_of(key, cache.SOURCES))])
+    return source
+
+
+def _remembered(key: str | None) -> Source | None:
+    with contextlib.suppress(RelaxkitError):
+        if key and (entry := cache.find(key, cache.SOURCES)):
+            stamps, places = entry.fields["stamps"], entry.fields["places"]
+            files = [SourceFile(Path(path)) for path, _ in stamps]
+            if all(file.stamp == stamp for file, (_, stamp) in zip(files, stamps, strict=True)):
+                entry.verify()
+                kept = _tensors_in(entry, [name for name, place in places.items() if not place])
+                tensors = {n: files[at[0]].tensor(n, *at[1:]) if at else kept[n] for n, at in places.items()}
+                hold_files(tensors)
+                return Source(entry.fields["kind"], entry.read("graph"), tensors, files, entries=[entry.name])
     return None
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a source comes from. A file's `identity` is known without parsing it or importing onnx."""
-
-    identity: str
-    read: Callable[[], Source]
-    path: Path | None = None
-    stamp: tuple[int, ...] | None = None
-
-    @classmethod
-    def of(cls, given: Any) -> "Origin":
-        """The origin of what was passed to `compile`."""
-        if isinstance(given, str | os.PathLike):
-            path = Path(given)
-            if is_archive(path):
-                raise RelaxkitError(
-                    f"{path} is not a source to compile: read a saved model with relaxkit.load"
-                )
-            stamp = _stamp(path)
-            return cls(file_digest(path), lambda: _take_apart(path), path, stamp)
-        source = _take_apart(given)
-        return cls(recipes.digest(source.graph), lambda: source)
-
-    @classmethod
-    def stored_in(cls, archive: Archive) -> "Origin":
-        return cls(recipes.digest(archive.read("graph")), lambda: Source.stored_in(archive))
-
-    def start_reading(self, workers: Executor) -> Callable[[], Source]:
-        """`read`, of which the part that needs no compiler begins now."""
-        if (path := self.path) is None or path.suffix == ".pt2":
-            return self.read
-        skimmed = workers.submit(onnx_file.skim, path)
-        return lambda: _take_apart(path, skimmed.result())
-
-    def is_unchanged(self) -> bool:
-        """False if the file was rewritten since its identity was taken."""
-        if self.path and self.stamp and self.stamp == _stamp(self.path):
-            return True
-        return not self.path or self.still_has({self.path.name: self.identity})
-
-    def still_has(self, files: Mapping[str, str]) -> bool:
-        """Whether the weight files beside the model are those that an entry was compiled from."""
-        try:
-            return not self.path or all(file_digest(self.path.parent / n) == d for n, d in files.items())
-        except RelaxkitError:
-            return False
 
 
 def chosen(source: Any, entry: str | None, params: Any = None) -> Any:
@@ -139,13 +145,13 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 @interrupts.kept()
-def _take_apart(given: Any, skimmed: onnx_file.Skimmed | None = None) -> Source:
+def _take_apart(given: Any, *files: SourceFile) -> Source:
     if isinstance(given, Source):
         return given
-    import_tvm()
     if _is_a(given, "torch.export", "ExportedProgram") or (
         isinstance(given, Path) and given.suffix == ".pt2"
     ):
+        import_tvm()
         try:
             from relaxkit.compiler.sources import torch_source
         except ImportError as error:
@@ -155,10 +161,10 @@ def _take_apart(given: Any, skimmed: onnx_file.Skimmed | None = None) -> Source:
         with interrupts.postponed():
             from relaxkit.compiler.sources import onnx_source
 
-        return onnx_source.take_apart(given, skimmed)
-    from relaxkit.compiler.sources import relax_source
-
+        return onnx_source.source_of(onnx_source.read_copy(given), files=files)
     if _is_a(given, "tvm", "IRModule"):
+        from relaxkit.compiler.sources import relax_source
+
         return relax_source.take_apart(given)
     raise RelaxkitError(
         "expected the path of an ONNX file or .pt2 file, a ModelProto, an IRModule or a torch.export "

@@ -9,12 +9,12 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir import GenericConst
 
-from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.weights import Named
 from relaxkit.compiler.calling import is_weight
 from relaxkit.compiler.sources.origins import Source
 from relaxkit.passes.lower.lift import is_transform
-from relaxkit.storage.recipes import Ledger
+from relaxkit.storage.ledger import Ledger
 
 Params = Mapping[str, Any] | Sequence[Any]
 
@@ -96,16 +96,18 @@ def take_apart(module: tvm.IRModule) -> Source:
         return GenericConst([_NAMED, ledger.describe(constant.value)["name"]], constant.ty)
 
     graph = tvm.ir.save_json(_map_constants(module, by_name)).encode()
-    return Source("relax", graph, ledger.contents, whole=module)
+    return Source("relax", graph, ledger.stored, whole=module)
 
 
-def put_together(source: Source) -> tvm.IRModule:
+def put_together(source: Source, ledger: Ledger | None = None) -> tvm.IRModule:
+    ledger = ledger or Ledger(source.tensors)
+
     def by_value(constant: GenericConst) -> GenericConst:
         if not isinstance(constant.value, tvm_ffi.Array) or list(constant.value)[:1] != [_NAMED]:
             return constant
-        data = tensors.borrow(source.tensors[constant.value[1]])
         shape = [int(size) for size in constant.ty.shape.values]
-        return GenericConst(tensors.reinterpret(data, shape, str(constant.ty.dtype.dtype)), constant.ty)
+        weight = Named(str(constant.value[1]), str(constant.ty.dtype.dtype), shape)
+        return GenericConst(ledger.constant(weight).value, constant.ty)
 
     if source.whole is not None:
         return source.whole

@@ -288,12 +288,12 @@ class InferenceSession:
     @functools.cached_property
     @interrupts.kept()
     def _outputs(self) -> Sequence[TensorSpec]:
-        archive, outputs = self._model._compiled.archive, self._model.outputs
-        if getattr(archive.manifest.source, "kind", None) != "onnx":
+        source, outputs = self._model._source, self._model.outputs
+        if source.kind != "onnx":
             return outputs
         with interrupts.postponed():
             from relaxkit.integrations.onnxruntime.shapes import inferred_outputs
-        return inferred_outputs(archive.read("graph"), outputs)
+        return inferred_outputs(source.graph, outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return _node_args(self._model._optional_inputs)
@@ -318,7 +318,7 @@ class InferenceSession:
         """Moving to another device compiles the model for it."""
         if (gpu := _gpu_asked_for(providers, provider_options)) != self._gpu:
             try:
-                self._compile_again(Source.stored_in(self._model._compiled.archive), target=None, device=gpu)
+                self._compile_again(self._model._source, target=None, device=gpu)
             except RelaxkitError as error:
                 raise errors.translated(error, errors.WHILE_OPENING) from error.__cause__
             self._providers = [_CUDA, _CPU] if gpu else [_CPU]

@@ -44,7 +44,7 @@ def source_with(options: Any, given: Any) -> Source | None:
         source = Source.stored_in(archive)
         model, contents = OnnxModel(onnx.ModelProto.FromString(source.graph)), dict(source.tensors)
     else:
-        model, contents = onnx_source.read_copy(path or given)
+        model, contents = onnx_source.read_copy(path or given), {}
     for place, (_, tensor) in enumerate(onnx_source.tensors_in(model.proto)):
         if place in values:
             onnx_source.put_data(tensor, _raw_data(values.pop(place), tensor), contents)
@@ -60,8 +60,7 @@ def _outline(given: Any, archive: Archive | None) -> onnx.ModelProto | None:
         given = archive.read("graph") if getattr(archive.manifest.source, "kind", None) == "onnx" else None
     with contextlib.suppress(OSError, DecodeError):  # Compiling says what is wrong.
         if isinstance(given, Path) and given.is_file():
-            skimmed = onnx_file.skim(given, with_data=False)
-            given = skimmed.model if skimmed else given.read_bytes()
+            given = onnx_file.skim(given) or given.read_bytes()
         given = onnx.ModelProto.FromString(given) if isinstance(given, bytes) else given
     return given if isinstance(given, onnx.ModelProto) else None
 

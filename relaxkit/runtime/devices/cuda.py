@@ -126,11 +126,13 @@ def binary_for(source: str) -> bytes:
 
     arch = "sm_" + tvm.cuda(cudart.current_device()).compute_version.replace(".", "")
     key = cache.key_for(arch, source) if cache.size_limit() else None
-    if key and (entry := cache.find(key)):
+    if key and (entry := cache.find(key, cache.KERNELS)):
         with contextlib.suppress(RelaxkitError):
             return bytes(entry.read("cubin"))
     binary, _ = run_nvcc(source, arch)
-    cache.store(key, {}, {"cubin": binary})
+    if key:
+        cache.keep_small(key, {"cubin": binary})
+        cache.make_room()
     return binary
 
 

@@ -1,0 +1,152 @@
+"""Names the tensors of one build, and knows how to make each."""
+
+import functools
+import json
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from relaxkit.base import tensors, weight_transforms
+from relaxkit.base.weights import Named, Transform, as_constant, view
+from relaxkit.storage import recipes
+from relaxkit.storage.files import Stored
+from relaxkit.storage.recipes import Description
+
+# Results that a pass has just looked at are likely to be transformed next.
+_RECENT_BYTES = 32 << 20
+# The passes read scalars and the like as they please.
+_FEWEST_UNREAD = 65
+# Loading a saved model replays transforms, and does not import the compiler.
+_REPLAYABLE = "relaxkit.base."
+
+
+class Ledger:
+    """If it `is_lazy`, a source's tensors and what is derived from them are constants without values.
+
+    That is for relaxkit's own passes: a user's may read any constant.
+    """
+
+    def __init__(self, source: Mapping[str, Stored], is_lazy: bool = False) -> None:
+        self.stored, self._is_lazy = dict(source), is_lazy
+        self._recipes: dict[str, Any] = {}
+        self._sizes = {name: each.size for name, each in source.items()}
+        # By address and size. Each array is held, so that its address is not used again.
+        self._names: dict[tuple[int, int], tuple[str, np.ndarray]] = {}
+        self._made: dict[str, Any] = {}
+        self._result_types: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._recent: OrderedDict[str, np.ndarray] = OrderedDict()
+
+    def constant(self, weight: Named) -> Any:
+        """For one of the source's tensors."""
+        if self._is_lazy:
+            return weight.constant()
+        return self._adopt(weight.name, self.values(weight))
+
+    def derive(self, transform: Transform, sources: Sequence[Any], options: dict[str, Any]) -> Any:
+        """A result is named after its recipe, which saves reading it."""
+        if (path := _path_of(transform, options)) is None:
+            return as_constant(transform(*map(view, sources), **options))
+        described, is_unread = list(map(self.describe, sources)), any(map(Named.held_by, sources))
+        if is_unread and transform is weight_transforms.reshape:  # The same bytes, under the same name.
+            shape = np.broadcast_to(0, described[0]["shape"]).reshape(options["shape"]).shape
+            return Named(described[0]["name"], described[0]["dtype"], shape).constant()
+        recipe = {"transform": path, "sources": described, "options": options}
+        if (name := recipes.digest(json.dumps(recipe).encode())) not in self._made:
+            self._recipes[name] = recipe
+            self._made[name] = self._result(name, transform, sources, options, is_unread)
+        return self._made[name]
+
+    def _result(
+        self,
+        name: str,
+        transform: Transform,
+        sources: Sequence[Any],
+        options: dict[str, Any],
+        is_unread: bool,
+    ) -> Any:
+        """Only the first of each kind is computed now, to learn the type of all."""
+        recipe = self._recipes[name]
+        kind = json.dumps(
+            [recipe["transform"], [(s["dtype"], s["shape"]) for s in recipe["sources"]], options]
+        )
+        if not (is_unread and kind in self._result_types):
+            result = np.asarray(transform(*map(view, sources), **options))
+            self._sizes[name] = result.nbytes
+            if not is_unread or result.size < _FEWEST_UNREAD:
+                return self._adopt(name, result)
+            self._result_types[kind] = result.dtype.name, result.shape
+            self._remember(name, result)
+        weight = Named(name, *self._result_types[kind])
+        self._sizes[name] = weight.description["bytes"]
+        return weight.constant()
+
+    def _adopt(self, name: str, array: np.ndarray) -> Any:
+        data = tensors.as_bytes((constant := as_constant(array)).value)
+        if (
+            self._names.setdefault((data.ctypes.data, len(data)), (name, data))[0] == name
+        ):  # A view has a name.
+            self.stored[name] = Stored.of(data)
+        return constant
+
+    def describe(self, value: Any) -> dict[str, Any]:
+        """For the value of a Relax constant."""
+        if named := Named.held_by(value):
+            return named.description
+        data = tensors.as_bytes(value)
+        if (place := (data.ctypes.data, len(data))) not in self._names:
+            self._names[place] = (name := recipes.digest(data)), data
+            self.stored[name], self._sizes[name] = Stored.of(data), len(data)
+        name = self._names[place][0]
+        return {"name": name, "dtype": str(value.dtype), "shape": list(value.shape), "bytes": len(data)}
+
+    def values(self, weight: Named) -> np.ndarray:
+        (array,) = self.making([weight.description])()
+        self._remember(weight.name, array)
+        return array
+
+    def _remember(self, name: str, array: np.ndarray) -> None:
+        self._recent[name] = array
+        self._recent.move_to_end(name)
+        while len(self._recent) > 1 and sum(each.nbytes for each in self._recent.values()) > _RECENT_BYTES:
+            self._recent.popitem(last=False)
+
+    def making(self, wanted: Sequence[Description]) -> Callable[[], Iterator[np.ndarray]]:
+        """A function that makes these tensors on any thread. It takes over what has been made for them."""
+        steps: dict[str, Any] = {}
+        known: dict[str, np.ndarray] = {}
+        waiting = [each["name"] for each in wanted]
+        while waiting:
+            if (name := waiting.pop()) in self._recent:
+                known[name] = self._recent.pop(name)
+            if name not in self.stored and name not in steps:
+                steps[name] = self._recipes[name]
+                waiting += [source["name"] for source in steps[name]["sources"]]
+        return functools.partial(recipes.follow, steps, wanted, lambda name: self.stored[name].read(), known)
+
+    def ingredients(self, names: Iterable[str]) -> dict[str, int]:
+        """The bytes of these tensors, and of all that they are made from."""
+        return {name: self._sizes[name] for name in recipes.ingredients(self._recipes, names)}
+
+    def replayable(self, names: Iterable[str]) -> dict[str, Any]:
+        """The recipes that lead to those of these tensors that a saved model can make again."""
+        found: dict[str, Any] = {}
+        for name in names:
+            steps = {
+                n: self._recipes[n] for n in recipes.ingredients(self._recipes, [name]) if n in self._recipes
+            }
+            found |= (
+                steps if all(step["transform"].startswith(_REPLAYABLE) for step in steps.values()) else {}
+            )
+        return found
+
+
+def _path_of(transform: Transform, options: dict[str, Any]) -> str | None:
+    """None for a user's transform, whose code no name could describe."""
+    path = f"{getattr(transform, '__module__', '')}:{getattr(transform, '__name__', '')}"
+    try:
+        json.dumps(options)
+    except TypeError:
+        return None
+    return path if recipes.transform_at(path) is transform else None
