@@ -36,12 +36,15 @@ def scratch_file() -> Iterator[str]:
     """A path never used before: the loader answers a known path with the library it first found there."""
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         # Memory works where the temporary folder is full, read-only or mounted noexec.
-        with open(os.memfd_create("relaxkit"), "wb") as file:
+        # TVM's first backtrace maps each library by its path, and dies if that is some empty file by then.
+        # A path through the folder's own descriptor leads nowhere once that is closed.
+        with open(os.memfd_create("relaxkit"), "wb") as file, contextlib.ExitStack() as after:
+            after.callback(os.close, folder := os.open("/proc/self/fd", os.O_RDONLY))
             unique = f"{next(_serial):b}".replace("0", "//").replace("1", "/.")
-            yield f"/proc/self/fd{unique}/{file.fileno()}"
+            yield f"/proc/self/fd/{folder}{unique}/{file.fileno()}"
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            yield os.path.join(folder, f"{next(_serial)}.so")
+        with tempfile.TemporaryDirectory() as place:
+            yield os.path.join(place, f"{next(_serial)}.so")
 
 
 @contextlib.contextmanager
