@@ -1,14 +1,19 @@
 """The layouts and foldings that weights go through at compile time; see `relaxkit.base.weights`."""
 
 import functools
+import itertools
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from relaxkit.base.tensors import aligned_array
+from relaxkit.base.chunks import chunked, flat_chunks
+from relaxkit.base.tensors import ALIGNMENT, aligned_array
 
-_COLUMNS_AT_ONCE, _CACHED_VALUES = 64, 4096
+_CACHED_VALUES = 4096
+_TILE_ROWS, _TILE_COLUMNS = 512, 256
+# float16 has this many bits of precision less than float32.
+FLOAT16_DROPPED_BITS = 13
 
 
 def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
@@ -17,12 +22,7 @@ def transpose(array: np.ndarray, axes: list[int]) -> np.ndarray:
 
 def pack_panels(matrix: np.ndarray, width: int) -> np.ndarray:
     """(..., K, N) to (..., panels, K, width), so that a micro-kernel reads one panel front to back."""
-    *batch, depth, columns = matrix.shape
-    packed = aligned_array((*batch, -(-columns // width), depth, width), matrix.dtype)
-    packed[..., columns // width :, :, :] = 0
-    for panel, start in enumerate(range(0, columns, width)):
-        packed[..., panel, :, : columns - start] = matrix[..., start : start + width]
-    return packed
+    return interleave_panels(matrix, width=width)
 
 
 def strided(array: np.ndarray, shape: list[int], strides: list[int], start: int) -> np.ndarray:
@@ -31,11 +31,24 @@ def strided(array: np.ndarray, shape: list[int], strides: list[int], start: int)
     view: np.ndarray = np.ndarray(
         shape, array.dtype, np.ascontiguousarray(array), start * array.itemsize, steps
     )
-    if len(shape) != 2 or strides[1] == 1:
-        return view.copy()
+    if len(shape) != 2 or strides[1] == 1 or view.size <= _CACHED_VALUES:
+        return _copy(view, array.dtype)
+    # A transposition goes through a padded tile: rows a power of two apart would share one cache set.
     copy = aligned_array(shape, array.dtype)
-    for first in range(0, shape[1], _COLUMNS_AT_ONCE):  # A transposition stays in the cache this way.
-        copy[:, first : first + _COLUMNS_AT_ONCE] = view[:, first : first + _COLUMNS_AT_ONCE]
+    tile = np.empty((_TILE_COLUMNS, _TILE_ROWS + ALIGNMENT // array.itemsize), array.dtype).T
+    for i, j in itertools.product(range(0, shape[0], _TILE_ROWS), range(0, shape[1], _TILE_COLUMNS)):
+        part = view[place := np.s_[i : i + _TILE_ROWS, j : j + _TILE_COLUMNS]]
+        staged = tile[: part.shape[0], : part.shape[1]]
+        staged[...] = part
+        copy[place] = staged
+    return copy
+
+
+def _copy(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """Aligned, so that it becomes a tensor without another copy."""
+    copy = aligned_array(array.shape, dtype)
+    with np.errstate(all="ignore"):
+        copy[...] = array
     return copy
 
 
@@ -44,8 +57,28 @@ def reshape(array: np.ndarray, shape: list[int]) -> np.ndarray:
 
 
 def astype(array: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return array.astype(dtype)
+    if (array.dtype, dtype) == (np.float16, "float32"):
+        return _looked_up(array, 0, dtype)
+    return _copy(array, dtype)
+
+
+def exact_float16(array: np.ndarray) -> np.ndarray:
+    """`astype`, for float32 values that float16 holds."""
+    return _looked_up(array, FLOAT16_DROPPED_BITS, "float16")
+
+
+def _looked_up(array: np.ndarray, dropped: int, dtype: str) -> np.ndarray:
+    """A cast that ignores the `dropped` lowest bits. NumPy's own casts of float16 are slower."""
+    table, result = _cast_table(array.dtype, dropped, dtype), aligned_array(array.shape, dtype)
+    for bits, place in zip(flat_chunks(array.view(f"u{array.itemsize}")), flat_chunks(result), strict=True):
+        table.take(bits >> dropped if dropped else bits, out=place, mode="wrap")
+    return result
+
+
+@functools.cache
+def _cast_table(source: np.dtype, dropped: int, dtype: str) -> np.ndarray:
+    patterns = np.arange(1 << 8 * source.itemsize - dropped, dtype=f"u{source.itemsize}") << dropped
+    return _copy(patterns.view(source), dtype)
 
 
 def concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
@@ -62,9 +95,15 @@ def elementwise(*arrays: np.ndarray, op: str) -> np.ndarray:
 
 def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:
     """Pack several (K, N) matrices so that each panel holds the same columns of them all."""
-    if len(matrices) == 1:
-        return pack_panels(matrices[0], width)
-    return concat(*(pack_panels(matrix, width // len(matrices)) for matrix in matrices), axis=-1)
+    (*batch, depth, columns), share = matrices[0].shape, width // len(matrices)
+    whole, rest = divmod(columns, share)
+    packed = aligned_array((*batch, whole + bool(rest), depth, len(matrices), share), matrices[0].dtype)
+    packed[..., whole:, :, :, :] = 0
+    for index, matrix in enumerate(matrices):
+        panels = matrix[..., : whole * share].reshape(*batch, depth, whole, share)
+        packed[..., :whole, :, index, :] = panels.swapaxes(-3, -2)
+        packed[..., whole:, :, index, :rest] = matrix[..., None, :, whole * share :]
+    return packed.reshape(*packed.shape[:-2], width)
 
 
 def conv_matrices(weights: np.ndarray, groups: int, merged: int) -> np.ndarray:
@@ -130,6 +169,10 @@ def in_blocks(matrix: np.ndarray, size: int) -> np.ndarray:
 
 def words(matrix: np.ndarray) -> np.ndarray:
     """(..., K, N) of 8- or 16-bit values to int32 words that each hold neighbours along K."""
+    return chunked(axis=-2, into=-2, unit=4 // matrix.itemsize)(_words)(matrix)
+
+
+def _words(matrix: np.ndarray) -> np.ndarray:
     bits = 8 * matrix.itemsize
     grouped = in_blocks(matrix.view(f"uint{bits}"), 32 // bits)
     packed = grouped[..., 0, :].astype(np.uint32)
@@ -138,8 +181,9 @@ def words(matrix: np.ndarray) -> np.ndarray:
     return packed.view(np.int32)
 
 
+@chunked(axis=-2, into=-2, unit=2)
 def bfloat16_words(matrix: np.ndarray) -> np.ndarray:
-    return words(matrix.astype(ml_dtypes.bfloat16))
+    return _words(matrix.astype(ml_dtypes.bfloat16))
 
 
 def int8_blocks(matrix: np.ndarray, block: int, offset: int) -> np.ndarray:
@@ -161,18 +205,20 @@ def nibble_blocks(packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> 
 
 def high_halves(array: np.ndarray) -> np.ndarray:
     """float32 cut short to the bits of a bfloat16."""
-    return np.ascontiguousarray(array).view(np.uint16)[..., 1::2].copy()
+    return _copy(np.ascontiguousarray(array).view(np.uint16)[..., 1::2], np.uint16)
 
 
-def bit_fields(columns: np.ndarray, block: int, bits: int, lowest: int) -> np.ndarray:
+@chunked(axis=0, into=0)
+def bit_fields(columns: np.ndarray, *, block: int, bits: int, lowest: int) -> np.ndarray:
     """Integers (N, K) to bytes (N, blocks, ·), the first in the low bits. Each is stored less `lowest`."""
     fields = np.pad(columns.view(np.uint8) - np.uint8(lowest % 256), [(0, 0), (0, -columns.shape[1] % block)])
     fields = fields.reshape(len(columns), -1, block * bits // 8, 8 // bits)
     return functools.reduce(np.bitwise_or, (fields[..., i] << i * bits for i in range(8 // bits)))
 
 
+@chunked(axis=0, into=1)
 def signed_blocks(
-    packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int, symmetric: bool
+    packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *, bits: int, symmetric: bool
 ) -> np.ndarray:
     """As `nibble_blocks`, for any `bits` and with signed values. `symmetric` ones get no offsets."""
     parts = (
@@ -212,7 +258,8 @@ def _top_bits(bits: int) -> np.uint8:
     return np.uint8(sum(1 << place for place in range(bits - 1, 8, bits)))
 
 
-def float_bits(array: np.ndarray, kind: str) -> np.ndarray:
+@chunked(axis=0, into=0)
+def float_bits(array: np.ndarray, *, kind: str) -> np.ndarray:
     """The bits that these values have as 4- or 8-bit floats, read as signed integers."""
     spare = 8 - ml_dtypes.finfo(kind).bits
     return array.astype(kind).view(np.int8) << spare >> spare

@@ -27,7 +27,7 @@ def packed(layout):
     scales = random(*w.scales)
     zeros = np.full_like(scales, 1 << w.bits - 1) + (0 if w.symmetric else np.rint(scales))
     scale, zero = (x.repeat(w.block, 1)[:, : w.depth] for x in (scales, zeros))
-    tensors = [weight_transforms.bit_fields(values, w.block, w.bits, 0), scales, zeros]
+    tensors = [weight_transforms.bit_fields(values, block=w.block, bits=w.bits, lowest=0), scales, zeros]
     return tensors[: 3 - w.symmetric], (values - zero) * scale
 
 

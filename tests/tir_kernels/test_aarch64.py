@@ -10,7 +10,6 @@ import tvm
 from tvm_ffi import libinfo
 
 from relaxkit.base import weight_transforms
-from relaxkit.base.block_transforms import rounded_blocks
 from relaxkit.tir_kernels.cpu.attention import attention
 from relaxkit.tir_kernels.cpu.linear import linear
 from relaxkit.tir_kernels.cpu.machine import Machine
@@ -19,6 +18,7 @@ from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.int8 import Int8
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
 from relaxkit.tir_kernels.formula import NO_EPILOGUE
+from relaxkit.tir_kernels.packing.rounding import rounded_blocks
 from relaxkit.tir_kernels.specs import Attention
 from relaxkit.tir_kernels.view import View
 from tests.passes.test_precision import as_bfloat16, as_int8_blocks, bytes_of

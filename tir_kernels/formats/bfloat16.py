@@ -72,7 +72,7 @@ class StoredBFloat16(Format):
     word, widen_from = "uint16", 48
 
     @staticmethod
-    def holds(weights: np.ndarray) -> bool:
+    def holds_chunk(weights: np.ndarray) -> bool:
         return not np.bitwise_or.reduce(weights.view(np.uint32), axis=None) & 0xFFFF
 
     def words(self, matrix: Any) -> Any:

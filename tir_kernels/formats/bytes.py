@@ -16,7 +16,7 @@ class Bytes(Format):
     word, widen_from = "int8", 48
 
     @staticmethod
-    def holds(weights: np.ndarray) -> bool:
+    def holds_chunk(weights: np.ndarray) -> bool:
         with np.errstate(all="ignore"):
             return np.array_equal(weights.astype(np.int8).astype(np.float32).view("i4"), weights.view("i4"))
 

@@ -10,18 +10,26 @@ from relaxkit.base.weights import derive
 from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.script import Expr
 
+_LIMITS = np.finfo(np.float16)
+
 
 @dataclass(frozen=True)
 class Float16(Format):
     word = "float16"
 
     @staticmethod
-    def holds(weights: np.ndarray) -> bool:
+    def holds_chunk(weights: np.ndarray) -> bool:
+        """Without NumPy's cast, which is several times slower."""
+        if np.bitwise_or.reduce(weights.view(np.uint32)) % (1 << weight_transforms.FLOAT16_DROPPED_BITS):
+            return False
         with np.errstate(all="ignore"):
-            return np.array_equal(weights.astype(np.float16), weights)
+            sizes = np.abs(weights)
+            steps = sizes / float(_LIMITS.smallest_subnormal)
+            fits = (sizes <= float(_LIMITS.max)) | (sizes == np.inf)
+            return bool((fits & (np.rint(steps) == steps)).all())
 
     def words(self, matrix: Any) -> Any:
-        return derive(weight_transforms.astype, matrix, dtype=self.word)
+        return derive(weight_transforms.exact_float16, matrix)
 
     def decode(self, words: Expr, part: Expr) -> Expr:
         if self.machine.converts_float16:

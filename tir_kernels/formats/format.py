@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from relaxkit.base import weight_transforms
+from relaxkit.base.chunks import flat_chunks
 from relaxkit.base.weights import derive
 from relaxkit.tir_kernels.cpu.loops import in_vectors
 from relaxkit.tir_kernels.cpu.machine import Machine
@@ -83,9 +84,13 @@ class Format:
         """The sums get the registers left by one row of weights and two broadcasts."""
         return min(_MOST_ROWS, (self.machine.registers - self.spare_registers - vectors - 2) // vectors)
 
+    @classmethod
+    def holds(cls, weights: np.ndarray) -> bool:
+        """Whether `words` keeps every bit of these float32 values. The first chunk settles it for most."""
+        return all(map(cls.holds_chunk, flat_chunks(weights)))
+
     @staticmethod
-    def holds(weights: np.ndarray) -> bool:
-        """Whether `words` keeps every bit of these float32 values."""
+    def holds_chunk(weights: np.ndarray) -> bool:
         return False
 
     def words(self, matrix: Any) -> Any:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from relaxkit.base import block_transforms
 from relaxkit.base.weights import derive
 from relaxkit.tir_kernels.formats.rounded import Rounded
+from relaxkit.tir_kernels.packing.rounding import rounded_blocks
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,4 @@ class BlockInt8(Rounded):
         """With `factors`, the layer must multiply its input by them."""
         sources = [matrix] if factors is None else [matrix, factors]
         options = {"block": self.block, "short": self.has_short_sums, **self._layout}
-        return derive(block_transforms.rounded_blocks, *sources, **options)
+        return derive(rounded_blocks, *sources, **options)

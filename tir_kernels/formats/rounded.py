@@ -15,6 +15,7 @@ from relaxkit.tir_kernels.cpu.loops import fold_lanes
 from relaxkit.tir_kernels.dims import Dim, as_expr
 from relaxkit.tir_kernels.formats.blockwise import Blockwise
 from relaxkit.tir_kernels.formats.int8 import Int8
+from relaxkit.tir_kernels.packing.rounding import LONGEST_HALF
 from relaxkit.tir_kernels.parser import T
 from relaxkit.tir_kernels.script import Buffer, Expr, span
 
@@ -158,7 +159,7 @@ class Rounded(Blockwise):
         if self.has_short_sums and self.bits == 8:
             p, q, r, s = [x * inverse for x in (a, b, c, d)]
             longest = T.max(fold_lanes(p * p + q * q, n, T.Add), fold_lanes(r * r + s * s, n, T.Add))
-            stretch = T.max(T.sqrt(longest) / float(block_transforms.LONGEST_HALF), 1.0)
+            stretch = T.max(T.sqrt(longest) / float(LONGEST_HALF), 1.0)
             scale *= stretch
             inverse /= stretch
         # Adding 1.5 × 2²³ rounds to a whole number, and leaves it in the low byte.

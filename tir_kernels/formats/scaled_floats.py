@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 from tvm import tirx
 
+from relaxkit.base.chunks import flat_chunks
 from relaxkit.tir_kernels.dims import as_expr
 from relaxkit.tir_kernels.formats.scaled_integers import ScaledIntegers
 from relaxkit.tir_kernels.script import Expr
@@ -28,7 +29,8 @@ class ScaledFloats(ScaledIntegers):
 def kind_holding(values: np.ndarray) -> str | None:
     """The smallest type that has each of these float16 values, if they are finite."""
     present = np.zeros(1 << 16, bool)
-    present[values.view(np.uint16)] = True
+    for chunk in flat_chunks(values.view(np.uint16)):
+        present[chunk.astype(np.intp)] = True
     distinct = np.flatnonzero(present).astype(np.uint16).view(np.float16).astype(np.float32)
     kinds = _KINDS if np.isfinite(distinct).all() else ()
     return next((kind for kind in kinds if np.array_equal(distinct.astype(kind), distinct)), None)

@@ -2,7 +2,7 @@
 
 from tvm import te, tirx
 
-from relaxkit.base import block_transforms, weight_transforms
+from relaxkit.base import weight_transforms
 from relaxkit.base.weights import derive
 from relaxkit.passes.core.graph import Expr, require
 from relaxkit.passes.core.views import Traced
@@ -18,6 +18,7 @@ from relaxkit.tir_kernels.dims import Dim, ceil_div, is_static, unravel
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formats.int8_blocks import BlockInt8
+from relaxkit.tir_kernels.packing.balancing import row_factors
 from relaxkit.tir_kernels.view import View
 
 
@@ -41,7 +42,7 @@ def lower_linear(site: Site) -> Expr:
         math = arithmetic_for(site, x.view.shape[-1], *(each.base for each in match.weights), bits=bits)
         matrices = list(map(constant_matrix, match.weights))
         if isinstance(math, BlockInt8) and bits == 4:
-            factors = derive(block_transforms.row_factors, *matrices)
+            factors = derive(row_factors, *matrices)
             return _call_linear(site, math, math.pack(*matrices, factors=factors), factors)
         return _call_linear(site, math, math.pack(*matrices))
     machine = Machine.of(site.target)

@@ -1,0 +1,62 @@
+"""Evens out a matrix before it is rounded."""
+
+import numpy as np
+from tvm import tirx
+
+from relaxkit.tir_kernels.cpu.loops import fold_lanes, splat
+from relaxkit.tir_kernels.dims import as_dim
+from relaxkit.tir_kernels.packing import jit
+from relaxkit.tir_kernels.parser import T
+from relaxkit.tir_kernels.script import span
+
+_ROUNDS = 3
+
+
+def row_factors(*matrices: np.ndarray) -> np.ndarray:
+    """The size of each row of (K, N) matrices, once their columns are of one size too (Sinkhorn's iteration).
+
+    A trained layer has small weights where its inputs are large, and a block's scale would round those away.
+    """
+    depth, width = len(matrices[0]), sum(matrix.shape[1] for matrix in matrices)
+    rows = np.ones(depth, np.float32)
+    for _ in range(_ROUNDS):
+        totals = np.zeros_like(rows)
+        for matrix in map(np.ascontiguousarray, matrices):
+            columns = np.zeros(matrix.shape[1], np.float32)
+            jit.run(_add_squares, matrix, 1 / rows, columns, 0)
+            jit.run(_add_squares, matrix, totals, 1 / _mean_or_one(columns, depth), 1)
+        rows = _mean_or_one(totals, width)
+    return np.sqrt(rows)
+
+
+def _mean_or_one(totals: np.ndarray, count: int) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        means = totals / np.float32(count)
+    return np.where((means > 1e-30) & (means < 1e30), means, np.float32(1))
+
+
+def _add_squares(lanes: int) -> tirx.PrimFunc:
+    """Sums a matrix's squares along `axis`. That axis' vector weights them, and the other gains the sums."""
+    depth, width, n = as_dim("depth"), as_dim("width"), 4 * lanes
+
+    @T.prim_func(s_tir=True)
+    def main(
+        matrix: jit.Array((depth, width)),
+        rows: jit.Array((depth,)),
+        columns: jit.Array((width,)),
+        axis: T.int32,
+    ) -> None:
+        for k in T.serial(depth):
+            if axis == 0:
+                for j in T.serial(width):  # LLVM vectorizes this one itself: it keeps the order of each sum.
+                    columns[j] += matrix[k, j] * matrix[k, j] * rows[k]
+            else:
+                sums = splat(T.float32(0), n)
+                for j in T.serial(width // n):
+                    values = matrix[k, span(j * n, n)]
+                    sums += values * values * columns[span(j * n, n)]
+                rows[k] += fold_lanes(sums, n, T.Add)
+                for j in T.serial(width // n * n, width):
+                    rows[k] += matrix[k, j] * matrix[k, j] * columns[j]
+
+    return main
