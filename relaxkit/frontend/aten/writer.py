@@ -25,6 +25,7 @@ class Writer:
     """One model. It takes the nodes for which `is_input` holds as inputs, unless they have `weights`.
 
     Equal operators on equal inputs are written once. `arrays` holds the data of the initializers.
+    With `checks_trace`, the importer holds each value to the type and shape that PyTorch traced.
     """
 
     def __init__(
@@ -32,7 +33,9 @@ class Writer:
         symbols: Mapping[sympy.Symbol, Term],
         is_input: Callable[[fx.Node], bool],
         weights: Mapping[fx.Node, Term],
+        checks_trace: bool = True,
     ) -> None:
+        self._checks_trace = checks_trace
         self.inputs: dict[fx.Node, onnx.ValueInfoProto] = {}
         self.arrays: dict[str, np.ndarray] = {}
         # For each name given to ONNX nodes, the PyTorch node that they compute.
@@ -111,6 +114,8 @@ class Writer:
             other = self._standing_for(term)
             if term.node is not None and other is None:
                 self.origins[label := traced.label(term.node)] = term.node
+            if other is None and term.op == "relaxkit.Traced" and not self._checks_trace:
+                other = term.inputs[0]
             below = term.inputs if other is None else [other]
             if missing := [(x, label) for x in below if x is not None and x not in self._names]:
                 pending += missing[::-1]
