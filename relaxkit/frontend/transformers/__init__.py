@@ -18,6 +18,8 @@ from relaxkit.base.errors import RelaxkitError
 __all__ = ["export"]
 
 REFUSED = 3
+# Nothing is fetched, least of all code; and nothing is computed, so thread pools would only spin.
+_SETTINGS = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
 
 
 def export(folder: Path) -> onnx.ModelProto:
@@ -29,7 +31,7 @@ def export(folder: Path) -> onnx.ModelProto:
     # The working folder is left out: it may be the model's, whose Python files must not be imported.
     places = [place for place in sys.path if place and Path(place).resolve() != folder.resolve()]
     path = os.pathsep.join([*places, str(Path(__file__).parents[3])])
-    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | _SETTINGS | {"PYTHONPATH": path}
     with tempfile.TemporaryFile() as result:
         command = [sys.executable, "-P", "-m", __name__, str(folder), str(result.fileno())]
         child = subprocess.run(

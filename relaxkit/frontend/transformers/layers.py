@@ -86,6 +86,8 @@ class _Form:
             return self._places[id(item)], item.dtype, traced.shape(item), traced.strides(item)
         if isinstance(item, types.MethodType) and id(item.__self__) in self._modules:
             return item.__func__, self._modules[id(item.__self__)]
+        if isinstance(item, nn.Module) and not item._modules:  # A function, wrapped as a module.
+            return type(item), self._of(vars(item))
         if isinstance(item, functools.partial):
             return self._of((item.func, item.args, item.keywords))
         return id(item) if isinstance(item, _FIXED) else object()  # Equal to nothing.

@@ -151,6 +151,8 @@ def broadcast_in_dim(x: Term, shape: list[Size], places: list[int]) -> Term:
 
 @converts("slice.Tensor")
 def slice_(x: Term, dim: int, start: Size | None, end: Size | None, step: Size) -> Term:
+    if start in (None, 0) and step == 1 and (end is None or (isinstance(end, int) and end >= END)):
+        return x
     return narrow(x, x.axis(dim), 0 if start is None else start, END if end is None else end, step)
 
 
