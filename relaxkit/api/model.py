@@ -20,6 +20,7 @@ from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import TensorSpec
 from relaxkit.compiler.options import Options
+from relaxkit.compiler.sources import hub
 from relaxkit.compiler.sources.origins import Source, chosen
 from relaxkit.runtime import stopping
 from relaxkit.runtime.devices import DEVICES
@@ -180,7 +181,8 @@ def compile(
     """Compile a model once for every value of its symbolic dimensions.
 
     Args:
-        source: An ONNX model as a path, bytes or ModelProto, an IRModule, or a `torch.export` program.
+        source: An ONNX model as a path, bytes or ModelProto; a Transformers model's folder; either of those
+            as "hf://owner/name"; an IRModule; or a `torch.export` program.
         target: None for this CPU, "cuda", or a TVM target.
         precision, disable, extra_passes, skip_padding: As for `get_pipeline`.
         threads: How many one call uses; by default one for each core that the process may use.
@@ -193,6 +195,7 @@ def compile(
     threads, seed = check_threads(threads), check_seed(seed)
     target = "cuda" if target is None and device is not None else target
     options = Options.checked(target, precision, disable, extra_passes, skip_padding).on(device)
+    source = hub.resolve(source) if isinstance(source, str | os.PathLike) else source
     read = Source.of(chosen(source, entry, params), cache)
     compiled = programs.obtain(read, options, threads or default_threads(), cache)
     return Model(read, compiled, options, threads, cache, seed, _generation_config_beside(source))
@@ -200,7 +203,7 @@ def compile(
 
 def folders_beside(model: Path) -> list[Path]:
     """A repository keeps its ONNX files at the top, or in a folder named onnx."""
-    folder = model.absolute().parent
+    folder = model.absolute() if os.path.isdir(model) else model.absolute().parent
     return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
 

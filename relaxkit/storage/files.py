@@ -85,6 +85,10 @@ class SourceFile:
             hasher.update(piece.data)
         return hasher.hexdigest()[:32]
 
+    def read(self, offset: int, size: int) -> np.ndarray:
+        self._fill(data := aligned_bytes(size), offset)
+        return data
+
     def tensor(self, name: str, offset: int, size: int) -> Stored:
         def read() -> np.ndarray:
             is_certain = self._fill(data := aligned_bytes(size), offset)

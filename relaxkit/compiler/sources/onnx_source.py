@@ -27,6 +27,8 @@ from relaxkit.storage.recipes import WEIGHT_BYTES, digest
 # The key of an `external_data` entry whose value is a tensor's digest.
 NAMED = "relaxkit.tensor"
 
+# A tensor with the file, offset and size of its data.
+Placed = tuple[onnx.TensorProto, tuple[SourceFile, int, int]]
 # The types of weights that the importer need not read.
 _UNREAD = [getattr(onnx.TensorProto, name) for name in ("FLOAT", "FLOAT16", "BFLOAT16", "INT8", "UINT8")]
 _LISTS = ("float_data", "double_data", "int32_data", "int64_data", "uint64_data")
@@ -63,7 +65,7 @@ def source_of(
 ) -> Source:
     """Name the model's large tensors; `contents` has those that it names already. `files` are open for it."""
     contents, homes = dict(contents or {}), {file.path: file for file in files}
-    placed: list[tuple[onnx.TensorProto, tuple[SourceFile, int, int]]] = []
+    placed: list[Placed] = []
     for _, tensor in tensors_in(model.proto):
         if place := _place(tensor, model.path):
             path, offset, size = place
@@ -76,6 +78,30 @@ def source_of(
             put_data(tensor, onnx.numpy_helper.from_array(to_array(tensor, model.path)).raw_data, contents)
         elif len(data := tensor.raw_data) >= WEIGHT_BYTES:
             put_data(tensor, data, contents)
+    return _named(model.proto, contents, placed, list(homes.values()))
+
+
+def of_checkpoint(folder: Path, files: Sequence[SourceFile]) -> Source:
+    """The source of a Transformers model, whose `files` these are."""
+    from relaxkit.frontend.transformers import export
+
+    with progress.stage("exporting the graph"):
+        proto = export(folder)
+    homes, contents, placed = {file.path: file for file in files}, dict[str, Stored](), list[Placed]()
+    for tensor in proto.graph.initializer:
+        if entries := {entry.key: entry.value for entry in tensor.external_data}:
+            file = homes[folder.absolute() / entries["location"]]
+            if (size := int(entries["length"])) >= WEIGHT_BYTES:
+                placed.append((tensor, (file, int(entries["offset"]), size)))
+                continue
+            tensor.raw_data = file.read(int(entries["offset"]), size).tobytes()
+        put_data(tensor, tensor.raw_data, contents)
+    return _named(proto, contents, placed, files)
+
+
+def _named(
+    proto: onnx.ModelProto, contents: dict[str, Stored], placed: list[Placed], files: Sequence[SourceFile]
+) -> Source:
     places = list(dict.fromkeys(place for _, place in placed))
     hash_part = progress.counting_bytes("hashing the weights", sum(size for *_, size in places))
     names = side_by_side(lambda at: hash_part(at[2], at[0].name_at(*at[1:])), places)
@@ -85,7 +111,7 @@ def source_of(
         contents[name] = file.tensor(name, offset, size)
         _emptied(tensor).external_data.add(key=NAMED, value=name)
     hold_files(contents)
-    return Source("onnx", model.proto.SerializeToString(deterministic=True), contents, list(homes.values()))
+    return Source("onnx", proto.SerializeToString(deterministic=True), contents, files)
 
 
 def _place(tensor: onnx.TensorProto, model: Path | None) -> tuple[Path, int, int] | None:

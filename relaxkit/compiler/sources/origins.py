@@ -14,6 +14,7 @@ from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.tvm_import import import_tvm
 from relaxkit.compiler import progress
+from relaxkit.compiler.sources import hub
 from relaxkit.storage import archive as rkx
 from relaxkit.storage import cache, recipes
 from relaxkit.storage.archive import Archive, is_archive
@@ -46,13 +47,14 @@ class Source:
         """For what was passed to `compile`. The cache knows a file again by its stamp, without reading it."""
         if not isinstance(given, str | os.PathLike):
             return _take_apart(given)
-        if is_archive(path := Path(given)):
+        if is_archive(path := hub.resolve(given)):
             raise RelaxkitError(f"{path} is not a source to compile: read a saved model with relaxkit.load")
-        key = cache.key_for("source", str(path.absolute())) if use_cache and cache.size_limit() else None
+        parts = [part.absolute() for part in (hub.files_of(path) if os.path.isdir(path) else [path])]
+        key = cache.key_for("source", list(map(str, parts))) if use_cache and cache.size_limit() else None
         if source := _remembered(key):
             return source
         with progress.on_terminal("relaxkit is reading the model"), cache.in_turn(key):
-            return _remembered(key) or _remember(key, _read(path, [path]))
+            return _remembered(key) or _remember(key, _read(path, parts))
 
     @classmethod
     def stored_in(cls, archive: Archive) -> "Source":
@@ -161,12 +163,14 @@ def _take_apart(given: Any, *files: SourceFile) -> Source:
         with interrupts.postponed():
             from relaxkit.compiler.sources import onnx_source
 
+        if isinstance(given, Path) and given.is_dir():
+            return onnx_source.of_checkpoint(given, files)
         return onnx_source.source_of(onnx_source.read_copy(given), files=files)
     if _is_a(given, "tvm", "IRModule"):
         from relaxkit.compiler.sources import relax_source
 
         return relax_source.take_apart(given)
     raise RelaxkitError(
-        "expected the path of an ONNX file or .pt2 file, a ModelProto, an IRModule or a torch.export "
-        f"program, got {type(given).__name__}"
+        "expected an hf:// address, the path of an ONNX file, a .pt2 file or a model's folder, a ModelProto, "
+        f"an IRModule or a torch.export program, got {type(given).__name__}"
     )
