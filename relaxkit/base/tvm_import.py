@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from relaxkit.base import interrupts
 
@@ -24,6 +25,27 @@ def import_tvm() -> None:
             import tvm  # noqa: F401
     finally:
         sys.excepthook = hook
+
+
+class _WithoutTorch:
+    """An import hook for the thread that makes it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch" and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError(name)
+
+
+def import_ffi() -> None:
+    """tvm_ffi imports PyTorch wherever that is installed: seconds and 200 MB, for what DLPack does too."""
+    if "tvm_ffi" not in sys.modules:
+        hook: Any = _WithoutTorch()
+        with interrupts.postponed(), contextlib.ExitStack() as after:
+            sys.meta_path = [hook, *sys.meta_path]  # Another thread may be going through the list.
+            after.callback(lambda: setattr(sys, "meta_path", [h for h in sys.meta_path if h is not hook]))
+            import tvm_ffi  # noqa: F401
 
 
 @contextlib.contextmanager

@@ -106,15 +106,9 @@ def interleave_panels(*matrices: np.ndarray, width: int) -> np.ndarray:
     return packed.reshape(*packed.shape[:-2], width)
 
 
-def conv_matrices(weights: np.ndarray, groups: int, merged: int) -> np.ndarray:
-    """(O, I, *taps) to (merged groups, taps, inputs, outputs), block-diagonal within a merged group."""
-    joined, outputs, inputs = groups // merged, len(weights) // groups, weights.shape[1]
-    blocks = weights.reshape(merged, joined, outputs, inputs, -1).transpose(1, 0, 4, 3, 2)
-    matrix = aligned_array((merged, blocks.shape[2], joined, inputs, joined, outputs), weights.dtype)
-    matrix.fill(0)
-    for index, block in enumerate(blocks):
-        matrix[:, :, index, :, index] = block
-    return matrix.reshape(merged, -1, joined * inputs, joined * outputs)
+def conv_matrices(weights: np.ndarray, groups: int) -> np.ndarray:
+    """(O, I, *taps) to (groups, taps, inputs, outputs)."""
+    return transpose(weights.reshape(groups, len(weights) // groups, weights.shape[1], -1), [0, 3, 2, 1])
 
 
 def pack_depthwise(weights: np.ndarray) -> np.ndarray:
@@ -186,23 +180,6 @@ def bfloat16_words(matrix: np.ndarray) -> np.ndarray:
     return _words(matrix.astype(ml_dtypes.bfloat16))
 
 
-def int8_blocks(matrix: np.ndarray, block: int, offset: int) -> np.ndarray:
-    """(..., K, N) to words: for each block of K a row of scales, then its values in ±127, plus `offset`."""
-    blocks = in_blocks(matrix, block)
-    scales = np.abs(blocks).max(axis=-2, keepdims=True) / np.float32(127)
-    with np.errstate(all="ignore"):  # A scale of zero, infinity or NaN decides the product by itself.
-        values = np.clip(np.rint(np.nan_to_num(blocks / scales, copy=False)), -127, 127).astype(np.int8)
-    rows = np.concatenate([scales.view(np.int32), words(values.view(np.uint8) ^ np.uint8(offset))], axis=-2)
-    return rows.reshape(*matrix.shape[:-2], -1, matrix.shape[-1])
-
-
-def nibble_blocks(packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray) -> np.ndarray:
-    """4-bit (N, blocks, bytes) to words: for each block a row of scales, one of offsets, then the values."""
-    header = np.stack([scales, -zeros * scales], axis=-1).astype(np.float32).view(np.int32)
-    rows = np.concatenate([header, np.ascontiguousarray(packed).view(np.int32)], axis=-1)
-    return np.ascontiguousarray(rows.reshape(len(packed), -1).T)
-
-
 def high_halves(array: np.ndarray) -> np.ndarray:
     """float32 cut short to the bits of a bfloat16."""
     return _copy(np.ascontiguousarray(array).view(np.uint16)[..., 1::2], np.uint16)
@@ -220,7 +197,7 @@ def bit_fields(columns: np.ndarray, *, block: int, bits: int, lowest: int) -> np
 def signed_blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *, bits: int, symmetric: bool
 ) -> np.ndarray:
-    """As `nibble_blocks`, for any `bits` and with signed values. `symmetric` ones get no offsets."""
+    """(N, blocks, bytes) to words: for each block its scales, offsets unless `symmetric`, and signed values."""
     parts = (
         _scales_and_offsets(scales, zeros, bits, symmetric),
         np.ascontiguousarray(packed ^ _top_bits(bits)),

@@ -7,6 +7,7 @@ Nothing here imports the compiler until it is called.
 
 import contextlib
 import contextvars
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -18,7 +19,8 @@ from relaxkit.base import tensors
 from relaxkit.base.signature import numpy_dtype
 
 _LARGE_BYTES = 1 << 16
-_MARK = "relaxkit.weight"
+# TVM prints and hashes only constants that hold a tensor. So a name is JSON in one, of a type that no weight has.
+_TEXT = tvm_ffi.dtype("uint8x2")
 
 Transform = Callable[..., np.ndarray]
 
@@ -27,14 +29,14 @@ class Named:
     """A tensor by name. It stands in for an array wherever only the shape and dtype are asked for."""
 
     def __init__(self, name: str, dtype: str, shape: Sequence[int]) -> None:
-        self.name, self.dtype, self.shape = name, numpy_dtype(dtype), tuple(shape)
+        self.name, self.dtype, self.shape = name, numpy_dtype(dtype), tuple(map(int, shape))
         self.size = math.prod(self.shape)
 
     @staticmethod
     def held_by(value: Any) -> "Named | None":
         """For the value of a Relax constant."""
-        is_named = isinstance(value, tvm_ffi.Array) and len(value) > 2 and value[0] == _MARK
-        return Named(str(value[1]), str(value[2]), list(value)[3:]) if is_named else None
+        is_named = isinstance(value, tvm_ffi.Tensor) and value.dtype == _TEXT
+        return Named(*json.loads(tensors.as_bytes(value).tobytes())) if is_named else None
 
     @property
     def description(self) -> dict[str, Any]:
@@ -45,8 +47,10 @@ class Named:
     def constant(self) -> Any:
         import tvm
 
-        ty = tvm.relax.TensorType(self.shape, self.dtype.name)
-        return tvm.ir.GenericConst([_MARK, self.name, self.dtype.name, *self.shape], ty)
+        text = json.dumps([self.name, self.dtype.name, self.shape]).encode()
+        data = tensors.borrow(tensors.aligned_copy(text + b" " * (len(text) % 2)))
+        value = tensors.reinterpret(data, [data.shape[0] // 2], _TEXT)
+        return tvm.ir.GenericConst(value, tvm.relax.TensorType(self.shape, self.dtype.name))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         ledger = _ledger.get()

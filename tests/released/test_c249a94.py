@@ -20,8 +20,15 @@ STORED = Path(__file__).with_name("c249a94")
 X = np.arange(96, dtype="float32").reshape(3, 32)
 WEIGHT = (np.arange(32 * 40, dtype="float32").reshape(32, 40) % 7) - 3
 Y = np.maximum(X @ WEIGHT, 0)
-# The words in which kernels were emitted. That release's manual says that they are not public.
+# That release's manual shows none of these, and no pickle names them.
 DELETED = {
+    "relaxkit.runtime.cache": "store",
+    "relaxkit.runtime.onnx_source": "take_apart",
+    "relaxkit.runtime.source": "file_digest Origin",
+    "relaxkit.runtime.recipes": "Ledger fill",
+    "relaxkit.tir_kernels.cpu.conv": "merged_groups",
+    "relaxkit.weight_transforms": "int8_blocks nibble_blocks",
+    "relaxkit.weights": "Derivation",
     "relaxkit.passes.lower.cpu.precision": "as_words",
     "relaxkit.tir_kernels.cpu.attention_products": "paired",
     "relaxkit.tir_kernels.cpu.depthwise": "Step",

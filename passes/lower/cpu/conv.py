@@ -83,7 +83,7 @@ def _can_be_guarded(window: Window, weights: np.ndarray) -> bool:
 
 
 def _packed_taps(math: Format, window: Window, weights: Expr, width: int) -> Expr:
-    taps = derive(weight_transforms.conv_matrices, weights, groups=window.groups, merged=window.groups)
+    taps = derive(weight_transforms.conv_matrices, weights, groups=window.groups)
     return derive(weight_transforms.pack_taps, math.words(taps), width=width)
 
 

@@ -80,7 +80,7 @@ def lower_quantized(site: Site) -> Expr:
     if window is None:
         spec = math, whole(image), columns, site.result.shape, epilogue
         return site.call(linear, *spec, args=[image, math.pack(matrix), *operands])
-    taps = derive(weight_transforms.conv_matrices, matrix, groups=1, merged=1)
+    taps = derive(weight_transforms.conv_matrices, matrix, groups=1)
     packed = derive(weight_transforms.pack_taps, math.words(taps), width=width)
     fill = site.emit(relax.op.reshape(zero.expr, []))
     return call_conv(site, math, window, epilogue, [image, packed, fill, *operands], image.dtype)
