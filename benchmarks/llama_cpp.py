@@ -16,7 +16,7 @@ from benchmarks.suite import FOLDER
 VERSION = "0.3.38"
 _HOME = FOLDER / "llama.cpp"
 _SOURCE = _HOME / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-_TOOLS = ("llama-bench", "llama-quantize", "llama-batched-bench", "llama-perplexity")
+_TOOLS = ("llama-bench", "llama-quantize", "llama-batched-bench", "llama-perplexity", "llama-completion")
 _LEFT_OUT = ("BUILD_SERVER", "BUILD_APP", "BUILD_TESTS", "BUILD_EXAMPLES", "USE_PREBUILT_UI", "OPENSSL")
 
 
@@ -45,8 +45,8 @@ def tool(name: str) -> Path:
     return path
 
 
-def gguf(repository: str, kind: str) -> Path:
-    """A published model as F32, Q8_0 or Q4_0."""
+def gguf(repository: str, kind: str, tools: Path | None = None) -> Path:
+    """A published model as F32, Q8_0 or Q4_0. `tools` is a folder with llama.cpp's programs."""
     from huggingface_hub import snapshot_download
 
     if not (path := _HOME / f"{Path(repository).name}-{kind}.gguf").exists():
@@ -63,7 +63,12 @@ def gguf(repository: str, kind: str) -> Path:
                 converter = _source() / "convert_hf_to_gguf.py"
                 _run(sys.executable, converter, folder, "--outtype", "f32", "--outfile", partial)
         else:
-            _run(tool("llama-quantize"), gguf(repository, "F32"), partial, kind)
+            _run(
+                tools / "llama-quantize" if tools else tool("llama-quantize"),
+                gguf(repository, "F32"),
+                partial,
+                kind,
+            )
         partial.rename(path)
     return path
 

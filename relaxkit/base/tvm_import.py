@@ -22,12 +22,13 @@ def import_tvm() -> None:
                 after.enter_context(interrupts.postponed())
                 after.callback(_start_on_backtraces().join)
                 after.enter_context(_listing_functions_once())
+                after.enter_context(_without_torch())
             import tvm  # noqa: F401
     finally:
         sys.excepthook = hook
 
 
-class _WithoutTorch:
+class _TorchHider:
     """An import hook for the thread that makes it."""
 
     def __init__(self) -> None:
@@ -38,13 +39,21 @@ class _WithoutTorch:
             raise ModuleNotFoundError(name)
 
 
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """TVM imports PyTorch wherever that is installed: seconds and 200 MB, for what DLPack does too."""
+    hook: Any = _TorchHider()
+    try:
+        sys.meta_path = [hook, *sys.meta_path]  # Another thread may be going through the list.
+        yield
+    finally:
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not hook]
+
+
 def import_ffi() -> None:
-    """tvm_ffi imports PyTorch wherever that is installed: seconds and 200 MB, for what DLPack does too."""
+    """For a program that has not asked for TVM itself, and so needs none of its helpers for PyTorch."""
     if "tvm_ffi" not in sys.modules:
-        hook: Any = _WithoutTorch()
-        with interrupts.postponed(), contextlib.ExitStack() as after:
-            sys.meta_path = [hook, *sys.meta_path]  # Another thread may be going through the list.
-            after.callback(lambda: setattr(sys, "meta_path", [h for h in sys.meta_path if h is not hook]))
+        with _without_torch():
             import tvm_ffi  # noqa: F401
 
 

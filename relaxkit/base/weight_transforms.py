@@ -197,7 +197,7 @@ def bit_fields(columns: np.ndarray, *, block: int, bits: int, lowest: int) -> np
 def signed_blocks(
     packed: np.ndarray, scales: np.ndarray, zeros: np.ndarray, *, bits: int, symmetric: bool
 ) -> np.ndarray:
-    """(N, blocks, bytes) to words: for each block its scales, offsets unless `symmetric`, and signed values."""
+    """(N, blocks, bytes) to words: each block's scales, offsets unless `symmetric`, and signed values."""
     parts = (
         _scales_and_offsets(scales, zeros, bits, symmetric),
         np.ascontiguousarray(packed ^ _top_bits(bits)),

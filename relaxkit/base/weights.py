@@ -10,7 +10,7 @@ import contextvars
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import tvm_ffi
@@ -19,10 +19,11 @@ from relaxkit.base import tensors
 from relaxkit.base.signature import numpy_dtype
 
 _LARGE_BYTES = 1 << 16
-# TVM prints and hashes only constants that hold a tensor. So a name is JSON in one, of a type that no weight has.
+# TVM prints only constants that hold a tensor. So a name is JSON in one, of a type that no weight has.
 _TEXT = tvm_ffi.dtype("uint8x2")
 
 Transform = Callable[..., np.ndarray]
+Answer = TypeVar("Answer")
 
 
 class Named:
@@ -63,6 +64,8 @@ class Recorder(Protocol):
 
     def values(self, weight: Named) -> np.ndarray: ...
 
+    def agreed(self, question: Callable[..., Answer], values: Sequence[Any]) -> Answer: ...
+
 
 _ledger: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ledger", default=None)
 
@@ -82,6 +85,12 @@ def derive(transform: Transform, *sources: Any, **options: Any) -> Any:
     if ledger := _ledger.get():
         return ledger.derive(transform, values, options)
     return as_constant(transform(*map(view, values), **options))
+
+
+def ask(question: Callable[..., Answer], *constants: Any) -> Answer:
+    """`question` of these constants' arrays. Unlike `view`, it serves where layers are optimised as one."""
+    values = [constant.value for constant in constants]
+    return ledger.agreed(question, values) if (ledger := _ledger.get()) else question(*map(view, values))
 
 
 def as_constant(array: np.ndarray) -> Any:

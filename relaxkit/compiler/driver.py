@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,19 +11,20 @@ from typing import Any
 import tvm
 from tvm.target import Target
 
-from relaxkit.base import weights
+from relaxkit.base import interrupts, weights
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import RANDOM_STATE, TensorSpec
 from relaxkit.base.target import required_features, target_architecture
 from relaxkit.compiler import calling, codegen, link
 from relaxkit.compiler.options import Options, Variant
 from relaxkit.compiler.packing import Packing
-from relaxkit.compiler.pipeline import get_pipeline
+from relaxkit.compiler.pipeline import STAGES, get_pipeline
 from relaxkit.compiler.progress import stage
 from relaxkit.compiler.sources import relax_source
 from relaxkit.compiler.sources.origins import Source
 from relaxkit.passes.finalize.plan_workspace import REPLAYABLE
 from relaxkit.passes.lower.site import Watcher, watching
+from relaxkit.passes.rewrite.repeats import Repeats
 from relaxkit.runtime.devices import device_of, resolve_target
 from relaxkit.runtime.gpu import HAS_RUNTIME
 from relaxkit.storage import cache
@@ -32,6 +34,7 @@ from relaxkit.storage.manifest import Code, Interface, Manifest, Needs
 
 # A module attribute, JSON, in which a preparing pass leaves facts for its caller: `Program.notes`.
 NOTES = "relaxkit.notes"
+_log = logging.getLogger("relaxkit")
 
 
 @dataclass
@@ -66,9 +69,8 @@ class _HeadStart:
         return self.generator.foresee(kernel)
 
     def weights(self, constants: Sequence[Any]) -> None:
-        self.packing.start(
-            [self.ledger.describe(each.value) for each in filter(calling.is_weight, constants)]
-        )
+        own = (each for each in constants if calling.is_weight(each) and not self.ledger.is_group(each))
+        self.packing.start([self.ledger.describe(each.value) for each in own])
 
 
 def _import_relax(source: Source, ledger: Ledger) -> _Imported:
@@ -204,7 +206,13 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
         module, inputs, outputs = _prepared(imported, variant)
         head_start = _HeadStart(generator, ledger, packing) if all_ours else None
         module = module if device_of(target).is_host else module.with_attr(HAS_RUNTIME, True)
-        lowered = _lowered(module, pipeline, target, head_start)
+        # Instruments are shown the pipeline as one pass too.
+        steps = [pipeline] if tvm.transform.PassContext.current().instruments else list(pipeline.passes)
+        # Only in generation: an encoder's padding is skipped by a proof that must see every layer.
+        if head_start and variant.prepare and device_of(target).is_host:
+            lowered = _lowered_by_layer(module, steps, target, head_start)
+        else:
+            lowered = _lowered(module, steps, target, head_start)
 
         with stage("generating code"):
             generator.start(lowered)
@@ -213,9 +221,8 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
             made_by = ledger.replayable(weight["name"] for weight in used) if variant.is_saved else {}
             # A saved model needs these beside the source, to replay the recipes.
             extras = [each for step in made_by.values() for each in step["sources"]]
-            for weight in used + [
-                e for e in extras if e["name"] not in made_by and e["name"] not in source.tensors
-            ]:
+            stored = made_by.keys() | source.tensors.keys()
+            for weight in used + [each for each in extras if each["name"] not in stored]:
                 packing.start([weight])
             packing.finish()
             try:
@@ -239,11 +246,30 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
     return Build(Manifest(*described, program, None), code, jit)
 
 
-def _lowered(module: tvm.IRModule, pipeline: Any, target: Target, watcher: Watcher | None) -> tvm.IRModule:
-    """Stage by stage, to time each; but instruments are shown the pipeline as one pass too."""
+def _lowered_by_layer(
+    module: tvm.IRModule, steps: Sequence[Any], target: Target, head_start: _HeadStart
+) -> tvm.IRModule:
+    """Layers that are alike take the stages up to "lower" as one."""
+    repeats, shared = Repeats(head_start.ledger), STAGES.index("lower") + 1
+    try:
+        with stage("folding the layers"):
+            folded = repeats.fold(module)
+        folded = _lowered(folded, steps[:shared], target, head_start)
+        with stage(f"unfolding {repeats.count} layers"):
+            module, steps = repeats.unfold(folded, head_start.weights), steps[shared:]
+    except Exception as error:  # A real fault shows again.
+        interrupts.let_through(error)
+        _log.info("each layer is optimised on its own: %r", error)
+    return _lowered(module, steps, target, head_start)
+
+
+def _lowered(
+    module: tvm.IRModule, steps: Sequence[Any], target: Target, watcher: Watcher | None
+) -> tvm.IRModule:
+    """Stage by stage, to time each."""
     context, module = tvm.transform.PassContext.current(), module.clone()
     with target:
-        for step in [pipeline] if context.instruments else pipeline.passes:
+        for step in steps:
             if (name := step.info.name) not in context.disabled_pass:
                 with stage(f"running the stage {name}"), watching(watcher if name == "lower" else None):
                     module = step(module)

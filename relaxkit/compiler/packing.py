@@ -38,7 +38,7 @@ class Packing(contextlib.ExitStack):
         while self._under_way and (
             len(self._under_way) > self._cores or cost + sum(size for _, size in self._under_way) > budget
         ):
-            self._under_way.popleft()[0].result()
+            self._finish_oldest()
         for name in sizes:
             self._unread.pop(name, None)
         progress.show_bytes("packing the weights", self._total - sum(self._unread.values()), self._total)
@@ -48,4 +48,8 @@ class Packing(contextlib.ExitStack):
 
     def finish(self) -> None:
         while self._under_way:
-            self._under_way.popleft()[0].result()
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        self._under_way[0][0].result()  # A failure stays, whoever catches it.
+        self._under_way.popleft()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from relaxkit.base import tensors, weight_transforms
-from relaxkit.base.weights import Named, Transform, as_constant, view
+from relaxkit.base.weights import Answer, Named, Transform, as_constant, view
 from relaxkit.storage import recipes
 from relaxkit.storage.files import Stored
 from relaxkit.storage.recipes import Description
@@ -17,9 +18,13 @@ from relaxkit.storage.recipes import Description
 # Results that a pass has just looked at are likely to be transformed next.
 _RECENT_BYTES = 32 << 20
 # The passes read scalars and the like as they please.
-_FEWEST_UNREAD = 65
+FEWEST_UNREAD = 65
 # Loading a saved model replays transforms, and does not import the compiler.
 _REPLAYABLE = "relaxkit.base."
+
+
+class LayersDiffer(Exception):
+    """A pass has asked for a group's values, or got different answers about its members."""
 
 
 class Ledger:
@@ -36,6 +41,9 @@ class Ledger:
         self._names: dict[tuple[int, int], tuple[str, np.ndarray]] = {}
         self._made: dict[str, Any] = {}
         self._result_types: dict[str, tuple[str, tuple[int, ...]]] = {}
+        # A group stands for one weight of each of several layers. This gives the member of a layer.
+        self._groups: dict[str, Callable[[int], Any]] = {}
+        self._group_size = 1
         self._recent: OrderedDict[str, np.ndarray] = OrderedDict()
 
     def constant(self, weight: Named) -> Any:
@@ -53,7 +61,12 @@ class Ledger:
             shape = np.broadcast_to(0, described[0]["shape"]).reshape(options["shape"]).shape
             return Named(described[0]["name"], described[0]["dtype"], shape).constant()
         recipe = {"transform": path, "sources": described, "options": options}
-        if (name := recipes.digest(json.dumps(recipe).encode())) not in self._made:
+        name = recipes.digest(json.dumps(recipe).encode())
+        if any(each["name"] in self._groups for each in described):
+            return self._new_group(
+                name, lambda i: self.derive(transform, [self._member(each, i) for each in sources], options)
+            )
+        if name not in self._made:
             self._recipes[name] = recipe
             self._made[name] = self._result(name, transform, sources, options, is_unread)
         return self._made[name]
@@ -74,13 +87,53 @@ class Ledger:
         if not (is_unread and kind in self._result_types):
             result = np.asarray(transform(*map(view, sources), **options))
             self._sizes[name] = result.nbytes
-            if not is_unread or result.size < _FEWEST_UNREAD:
+            if not is_unread or result.size < FEWEST_UNREAD:
                 return self._adopt(name, result)
             self._result_types[kind] = result.dtype.name, result.shape
             self._remember(name, result)
         weight = Named(name, *self._result_types[kind])
         self._sizes[name] = weight.description["bytes"]
         return weight.constant()
+
+    def group(self, members: Sequence[Any]) -> Any:
+        """One constant for these, which are of one type. All groups of a build are of one size."""
+        names = [self.describe(each.value)["name"] for each in members]
+        if len(set(names)) == 1:
+            return members[0]
+        self._group_size = len(members)
+        return self._new_group(recipes.digest(json.dumps(names).encode()), members.__getitem__)
+
+    def _new_group(self, name: str, member: Callable[[int], Any]) -> Any:
+        first = self.describe(self._groups.setdefault(name, member)(0).value)
+        if math.prod(first["shape"]) < FEWEST_UNREAD:
+            raise LayersDiffer
+        return Named(name, first["dtype"], first["shape"]).constant()
+
+    def is_group(self, constant: Any) -> bool:
+        return getattr(Named.held_by(constant.value), "name", None) in self._groups
+
+    def member(self, constant: Any, index: int) -> Any:
+        """What a constant stands for in one layer."""
+        return constant if (member := self._member_constant(constant.value, index)) is None else member
+
+    def _member(self, value: Any, index: int) -> Any:
+        return constant.value if (constant := self._member_constant(value, index)) is not None else value
+
+    def _member_constant(self, value: Any, index: int) -> Any:
+        if not ((named := Named.held_by(value)) and named.name in self._groups):
+            return None
+        member = self._groups[named.name](index)
+        if tuple(self.describe(member.value)["shape"]) == named.shape:
+            return member
+        return self.derive(weight_transforms.reshape, [member.value], {"shape": list(named.shape)})
+
+    def agreed(self, question: Callable[..., Answer], values: Sequence[Any]) -> Answer:
+        has_groups = any(getattr(Named.held_by(each), "name", None) in self._groups for each in values)
+        layers = range(self._group_size if has_groups else 1)
+        first, *others = (question(*(view(self._member(each, i)) for each in values)) for i in layers)
+        if any(other != first for other in others):
+            raise LayersDiffer
+        return first
 
     def _adopt(self, name: str, array: np.ndarray) -> Any:
         data = tensors.as_bytes((constant := as_constant(array)).value)
@@ -102,6 +155,8 @@ class Ledger:
         return {"name": name, "dtype": str(value.dtype), "shape": list(value.shape), "bytes": len(data)}
 
     def values(self, weight: Named) -> np.ndarray:
+        if weight.name in self._groups:
+            raise LayersDiffer
         (array,) = self.making([weight.description])()
         self._remember(weight.name, array)
         return array

@@ -53,7 +53,7 @@ def test_a_second_process_needs_neither_the_compiler_nor_the_source(builds, tmp_
     model.run({"token.ids": [1], "x": [[0.0] * 256]})
     os.remove(sys.argv[1])
     model.save(sys.argv[2])
-    assert not {"tvm", "onnx"} & sys.modules.keys()
+    assert not {"tvm", "onnx", "torch"} & sys.modules.keys()
     """
     in_new_process(script, path, tmp_path / "encoder.rkx")
     assert_right(relaxkit.load(tmp_path / "encoder.rkx"))

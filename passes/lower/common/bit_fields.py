@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 
 from relaxkit.base import weight_transforms
-from relaxkit.base.weights import derive
+from relaxkit.base.weights import ask, derive
 from relaxkit.passes.core.graph import Expr
 from relaxkit.passes.patterns.quantized import Scaled
 from relaxkit.tir_kernels.dims import ceil_div, product
@@ -31,7 +31,7 @@ class BitFields:
         source, view, block = scaled.matrix.base, scaled.matrix.view.swap_last_axes(), scaled.block
         if source.op == "function":
             parts, bits = [arg.expr for arg in source.args], 8 * source.args[0].shape[-1] // block
-            symmetric = bool((source.args[2].array == 1 << bits - 1).all())
+            symmetric = ask(lambda zeros: bool((zeros == 1 << bits - 1).all()), parts[2])
             return BitFields(parts, bits, symmetric)
         values, scales, zeros = source.args
         if scaled.floats:

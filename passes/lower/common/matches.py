@@ -4,10 +4,14 @@ Equal layers share one sub-function, and other passes may come between, so a mat
 object. The fusion's own reader gives it in the terms of each call.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from relaxkit.base.weights import ask
 from relaxkit.passes.core.epilogue import FormulaReader
 from relaxkit.passes.core.graph import CONVOLUTIONS, NORMS, Node
 from relaxkit.passes.core.views import Traced, whole
@@ -75,7 +79,9 @@ class Norm:
         for op, neutral, weight, wanted in zip(
             ("multiply", "add"), (1, 0), node.args[1:], used, strict=False
         ):
-            if wanted and not (weight.op == "constant" and (weight.array == neutral).all()):
+            if wanted and not (
+                weight.op == "constant" and ask(functools.partial(_is_all, neutral), weight.expr)
+            ):
                 tail.apply(node, op, weight, whole(weight).broadcast_to(node.shape))
         tail.read(site.nodes[site.nodes.index(node) + 1 :])
         addends = x.args if x.op == "add" else [x]
@@ -92,3 +98,7 @@ READERS: dict[str, Callable[[Site], Any]] = {
     "rope": lambda site: read_rotation(site.result),
     "norm": Norm.read,
 }
+
+
+def _is_all(number: float, array: np.ndarray) -> bool:
+    return bool((array == number).all())

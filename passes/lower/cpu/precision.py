@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 
+from relaxkit.base.weights import ask
 from relaxkit.passes.core.graph import Expr, Graph, Node, reached
 from relaxkit.passes.core.rule import fusion_of
 from relaxkit.passes.lower.common.bit_fields import BitFields
@@ -44,7 +45,7 @@ def arithmetic_for(site: Site, depth: int, *weights: Node, bits: int = 8) -> For
     if rounds and (site.precision == "int16" or bits == 16):
         # Without x86's instruction, 16-bit integers are no faster than float32.
         math = Int16(machine, _int16_block(depth))
-        is_finite = all(np.isfinite(each.array).all() for each in weights)
+        is_finite = all(ask(lambda array: bool(np.isfinite(array).all()), each.expr) for each in weights)
         return math if math.is_native and is_finite else exact_format(machine, *weights)
     if rounds:
         block = _BLOCK if -depth % _BLOCK < _BLOCK // 2 else _BLOCK // 2
@@ -86,7 +87,7 @@ def _reaches_a_product(graph: Graph, layer: Node) -> bool:
 
 
 def exact_format(machine: Machine, *weights: Node) -> Format:
-    return (narrow_format(*(each.array for each in weights)) or Float32)(machine)
+    return (ask(narrow_format, *(each.expr for each in weights)) or Float32)(machine)
 
 
 def integer_format(site: Site, scaled: Scaled) -> tuple[Format, list[Expr]]:
