@@ -62,8 +62,14 @@ def _accumulates(value: Any, store: tirx.BufferStore) -> bool:
 
 
 def _without_rounding(store: tirx.BufferStore) -> tirx.BufferStore:
-    """`unsafe_set_dtype` leaves each addition in the old type."""
+    """`unsafe_set_dtype` leaves each addition in the old type, and casts the zero that `rfactor` looks for."""
     value = store.value
+    if (
+        isinstance(value, tirx.Cast)
+        and value.ty.dtype == "float64"
+        and isinstance(value.value, tirx.FloatImm)
+    ):
+        return tirx.BufferStore(store.buffer, tirx.const(value.value.value, "float64"), store.indices)
     if not (
         isinstance(value, tirx.Cast) and value.ty.dtype == "float64" and _accumulates(value.value, store)
     ):

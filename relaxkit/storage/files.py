@@ -46,7 +46,7 @@ class SourceFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.is_reliable = path.absolute(), True
+        self.path, self._as_given, self.is_reliable = path.absolute(), path, True
         self._held: int | bytes | None = None
         with self._reading():
             if not stat.S_ISREG((status := path.stat()).st_mode):
@@ -123,4 +123,6 @@ class SourceFile:
         try:
             yield
         except (OSError, ValueError) as error:
-            raise RelaxkitError(f"cannot read {self.path}: {getattr(error, 'strerror', error)}") from error
+            raise RelaxkitError(
+                f"cannot read {self._as_given}: {getattr(error, 'strerror', error)}"
+            ) from error

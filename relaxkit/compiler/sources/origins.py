@@ -46,11 +46,13 @@ class Source:
     def of(cls, given: Any, use_cache: bool = False) -> "Source":
         """For what was passed to `compile`. The cache knows a file again by its stamp, without reading it."""
         if not isinstance(given, str | os.PathLike):
-            return _take_apart(given)
+            with progress.stage("reading the model"):
+                return _take_apart(given)
         if is_archive(path := hub.resolve(given)):
             raise RelaxkitError(f"{path} is not a source to compile: read a saved model with relaxkit.load")
-        parts = [part.absolute() for part in (hub.files_of(path) if os.path.isdir(path) else [path])]
-        key = cache.key_for("source", list(map(str, parts))) if use_cache and cache.size_limit() else None
+        parts = hub.files_of(path) if os.path.isdir(path) else [path]
+        names = [str(part.absolute()) for part in parts]
+        key = cache.key_for("source", names) if use_cache and cache.size_limit() else None
         if source := _remembered(key):
             return source
         with progress.on_terminal("relaxkit is reading the model"), cache.in_turn(key):
@@ -88,7 +90,8 @@ def _tensors_in(archive: Archive, names: Any) -> dict[str, Stored]:
 
 def _read(path: Path, parts: Sequence[Path]) -> Source:
     files = [SourceFile(part).settle() for part in parts]
-    source = _take_apart(path, *files)
+    with progress.stage("reading the model"):
+        source = _take_apart(path, *files)
     source = dataclasses.replace(source, files=list(dict.fromkeys([*files, *source.files])))
     if changed := [file.path for file in source.files if not file.is_unchanged()]:
         raise RelaxkitError(f"{changed[0]} changed while it was being read: try again once it is written")
@@ -171,6 +174,6 @@ def _take_apart(given: Any, *files: SourceFile) -> Source:
 
         return relax_source.take_apart(given)
     raise RelaxkitError(
-        "expected an hf:// address, the path of an ONNX file, a .pt2 file or a model's folder, a ModelProto, "
+        "expected the path of an ONNX file, a .pt2 file or a model's folder, an hf:// address, a ModelProto, "
         f"an IRModule or a torch.export program, got {type(given).__name__}"
     )
