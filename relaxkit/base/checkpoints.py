@@ -7,28 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.json_files import read_json
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # The steps of a Sentence Transformers model.
 MODULES = "modules.json"
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise RelaxkitError(f"cannot read {path}: {error.strerror}") from error
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    content = read_bytes(path)
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise RelaxkitError(f"cannot read {path}: it is not JSON ({error})") from error
-    if not isinstance(fields, kind):
-        raise RelaxkitError(f"cannot read {path}: it is not a JSON {'object' if kind is dict else 'list'}")
-    return fields
 
 
 def _inside(name: Any, listing: Path) -> str:

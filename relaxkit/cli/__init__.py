@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import relaxkit
-from relaxkit.cli._common import printable
+from relaxkit.cli._common import find_model, printable
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -51,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # TVM imports torch wherever it is installed, which takes seconds. Only a .pt2 file needs it.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
+        if hasattr(args, "model"):
+            find_model(args)
         status = args.run_command(args) or 0
         sys.stdout.flush()
     except BrokenPipeError:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from relaxkit.base import errors
+from relaxkit.base.checkpoints import files_of
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.progress import on_terminal
 
@@ -44,7 +45,7 @@ def _target(text: str) -> Any:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "an ONNX file, a .pt2 file from torch.export, or a .rkx file from `relaxkit compile`"
+    text = "an ONNX, .pt2 or .rkx file, a Transformers model's folder, or hf://OWNER/NAME[@REVISION][/FILE]"
     parser.add_argument("model", metavar="MODEL", help=text)
     parser.add_argument("--target", type=_target, help="cuda, or a TVM target as JSON (default: this CPU)")
     parser.add_argument("--precision", default="float32", help="of the matrix products (default: float32)")
@@ -55,9 +56,18 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
 
 
+def find_model(args: argparse.Namespace) -> None:
+    """`args.model` becomes a local file or folder, and `args.given` keeps what the user wrote."""
+    from relaxkit.compiler.sources import hub
+
+    args.given, found = args.model, hub.resolve(args.model)
+    if found != Path(args.model):
+        args.model = str(found)
+
+
 def open_model(args: argparse.Namespace, seed: int | None = None) -> "Model":
     """Compile or load the model that `add_model_arguments` describes."""
-    with progress(f"opening {Path(args.model).name!r}"):
+    with progress(f"opening {Path(args.given).name!r}"):
         from relaxkit.api.model import compile_or_load
         from relaxkit.storage.archive import is_archive
 
@@ -161,6 +171,7 @@ def refuse_to_overwrite(output: str | Path | None, args: argparse.Namespace) -> 
     sources = {path: "an input" for argument in given for path in (argument, argument.partition("=")[2])}
     # The model is only opened for an output of a kind that no command writes.
     weights = [] if Path(output).suffix in _OUTPUT_SUFFIXES else _external_data(Path(args.model))
+    weights += files_of(Path(args.model)) if os.path.isdir(args.model) else []
     sources |= dict.fromkeys([args.model, *weights], "the model")
     for source, role in sources.items():
         with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@ Inputs are made up from --dim unless files are given. Sizes that are left out ar
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -54,15 +55,17 @@ def _print(report: Mapping[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     from relaxkit.storage.archive import is_archive
 
-    if args.compare and (is_archive(args.model) or args.model.endswith(".pt2")):
-        raise RelaxkitError("--compare needs the ONNX file: ONNX Runtime cannot read a .rkx or .pt2")
+    if args.compare and (is_archive(args.model) or args.model.endswith(".pt2") or os.path.isdir(args.model)):
+        raise RelaxkitError(
+            "--compare needs the ONNX file: ONNX Runtime cannot read a .rkx, a .pt2 or safetensors"
+        )
     if args.dim and (args.inputs or args.input):
         raise RelaxkitError("give input files or --dim, not both")
     _common.refuse_to_overwrite(args.json, args)
     model = _common.open_model(args)
     inputs = _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
     shapes = {name: list(array.shape) for name, array in inputs.items()}
-    report: dict[str, Any] = {"model": args.model, "inputs": shapes, "threads": model.threads}
+    report: dict[str, Any] = {"model": args.given, "inputs": shapes, "threads": model.threads}
     with _common.progress("timing"):
         calls: dict[str, Callable[[], Any]] = {"relaxkit": lambda: model.run(inputs)}
         outputs = model.run(inputs)

@@ -1,6 +1,7 @@
 """Compile a model and save it as a .rkx file."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 
@@ -10,11 +11,22 @@ from relaxkit.cli._common import add_model_arguments, open_model, printable, pro
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: MODEL with the suffix .rkx")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="default: MODEL, or its repository, with the suffix .rkx"
+    )
+
+
+def _stem(given: str) -> str:
+    """A model from the Hub is saved in the working folder, under its repository's name."""
+    from relaxkit.compiler.sources import hub
+
+    if hub.is_address(given):
+        return Path(given).parts[:3][-1].partition("@")[0]
+    return os.path.abspath(given) if os.path.isdir(given) else re.sub(r"\.(onnx|pt2|rkx)$", "", given)
 
 
 def run(args: argparse.Namespace) -> None:
-    output = Path(args.output or re.sub(r"\.(onnx|pt2|rkx)$", "", args.model) + ".rkx")
+    output = Path(args.output or _stem(args.given) + ".rkx")
     refuse_to_overwrite(output, args)
     if not output.parent.is_dir():  # Found out before the compiling, not after.
         raise RelaxkitError(f"cannot write {output}: the folder {output.parent} does not exist")

@@ -59,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
         )
     print(report.text(every_node=args.all))
     if args.html:
-        report.save_html(args.html, Path(args.model).name, fold=not args.all)
+        report.save_html(args.html, Path(args.given).name, fold=not args.all)
     return 0

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="[PROMPT]", help=text).required = False
     parser.add_argument("--chat", action="store_true", help="answer the prompt, by the model's chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
-    text = "a tokenizer.json, or its folder (default: beside the model)"
+    text = "a tokenizer.json, or its folder or hf:// repository (default: beside the model)"
     parser.add_argument("--tokenizer", type=Path, metavar="PATH", help=text)
     text = "a JSON file to take the place of the model's generation_config.json"
     parser.add_argument("--generation-config", type=Path, metavar="FILE", help=text)
@@ -126,11 +126,11 @@ def run(args: argparse.Namespace) -> None:
     chats = args.chat or args.system is not None
     if args.prompt is None and not chats:
         raise RelaxkitError("give a PROMPT to continue, or --chat for a conversation")
-    Path(args.model).stat()
-    folders = folders_beside(Path(args.model))
+    (path := Path(args.model)).stat()
+    folders = [path] if path.is_dir() else folders_beside(path)
     place = args.tokenizer or next((f for f in folders if (f / "tokenizer.json").is_file()), None)
     if place is None:
-        raise RelaxkitError(f"there is no tokenizer.json beside {args.model}: name one with --tokenizer")
+        raise RelaxkitError(f"there is no tokenizer.json beside {args.given}: name one with --tokenizer")
     tokenizer = Tokenizer(place, folders)
     folders = [tokenizer.path.parent, *folders]
     settings, template = Settings(folders, args.generation_config), find_template(folders)

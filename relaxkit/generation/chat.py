@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.generation.text import Tokenizer, read_bytes, read_json
+from relaxkit.base.json_files import read_bytes, read_json
+from relaxkit.generation.text import Tokenizer
 
 _WORD_JOINER = "\u2060"
 

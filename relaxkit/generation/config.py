@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from relaxkit.base.errors import RelaxkitError
-from relaxkit.generation.text import parse_json, read_json
+from relaxkit.base.json_files import parse_json, read_json
 
 # What would change the tokens and is not implemented, with the value that turns it off.
 _REFUSED = {

@@ -9,6 +9,8 @@ from typing import Any
 
 from relaxkit.api.model import folders_beside as folders_beside
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.json_files import read_json
+from relaxkit.compiler.sources import hub
 
 _FILES = ("generation_config.json", "genai_config.json", "config.json")
 # Where a model with several parts, and onnxruntime-genai, keep the decoder's settings.
@@ -18,7 +20,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    """A tokenizer.json, or the folder that holds one. Its configuration is there, or in the `folders`.
+    """A tokenizer.json, or the folder or repository with one. Its configuration is there, or in `folders`.
 
     `named_tokens` has the texts of `bos_token` and the like.
     """
@@ -30,6 +32,8 @@ class Tokenizer:
             raise RelaxkitError(
                 "text needs the tokenizers package: pip install 'relaxkit[generate]'"
             ) from None
+        if hub.is_address(path):
+            path = hub.resolve(path if path.suffix == ".json" else path / "tokenizer.json")
         self.path = path / "tokenizer.json" if path.is_dir() else path
         fields = read_json(self.path)
         config = next(filter(None, map(_tokenizer_config, (self.path.parent, *folders))), {})
@@ -187,24 +191,3 @@ class Settings:
 
 def _first(files: Sequence[dict[str, Any]], keys: Sequence[str]) -> Any:
     return next((fields[key] for fields in files for key in keys if fields.get(key) is not None), None)
-
-
-def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise RelaxkitError(f"cannot read {path}: {error.strerror}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_bytes(path), path)
-
-
-def parse_json(content: bytes, source: Any) -> dict[str, Any]:
-    try:
-        fields = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise RelaxkitError(f"cannot read {source}: it is not JSON ({error})") from error
-    if not isinstance(fields, dict):
-        raise RelaxkitError(f"cannot read {source}: it is not a JSON object")
-    return fields

@@ -143,7 +143,7 @@ def _fetch_model(wanted: str, names: set[str], fetch: Callable[[str], Path], add
         fetch_any(home, [MODULES])
         for needed in files_of(path.parent):
             fetch(str(home / needed.relative_to(path.parent).as_posix()))
-    else:
+    elif file.suffix != ".json":
         near = (str(other.relative_to(home)) for other in map(PurePosixPath, names) if home in other.parents)
         lacking = (other for other in near if not (path.parent / other).is_file())
         if suspects := {other for other in lacking if not other.endswith(_NEVER_TENSOR_DATA)}:

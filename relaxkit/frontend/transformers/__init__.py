@@ -20,6 +20,8 @@ __all__ = ["export"]
 REFUSED = 3
 # Nothing is fetched, least of all code; and nothing is computed, so thread pools would only spin.
 _SETTINGS = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "OMP_NUM_THREADS": "1"}
+# Models iterate over sets of names, and the graph must be the same each time.
+_SETTINGS["PYTHONHASHSEED"] = "0"
 
 
 def export(folder: Path) -> onnx.ModelProto:

@@ -9,8 +9,9 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from relaxkit.base.checkpoints import CONFIG, Stored, read_json
+from relaxkit.base.checkpoints import CONFIG, Stored
 from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.json_files import read_json
 from relaxkit.frontend.aten import terms, traced
 from relaxkit.frontend.aten.terms import Term
 from relaxkit.frontend.aten.translation import Translation, stored, with_assertions

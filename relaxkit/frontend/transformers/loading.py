@@ -11,7 +11,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto as auto
 
-from relaxkit.base.checkpoints import CONFIG, Stored, read_json, steps_of, tensors_of
+from relaxkit.base.checkpoints import CONFIG, Stored, steps_of, tensors_of
+from relaxkit.base.json_files import read_json
 from relaxkit.frontend.errors import Unsupported
 
 _HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")

@@ -17,6 +17,7 @@ from relaxkit.api.programs import require_same_passes
 from relaxkit.base import interrupts
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import Dimension, TensorSpec
+from relaxkit.compiler.sources import hub
 from relaxkit.compiler.sources.origins import Source
 from relaxkit.integrations.onnxruntime import binding, errors
 from relaxkit.runtime import stopping
@@ -86,7 +87,7 @@ def _gpu_asked_for(providers: Sequence[Any] | None, options: Sequence[Any] | Non
 
 
 class InferenceSession:
-    """Takes the place of `onnxruntime.InferenceSession`; the path may also be a .rkx file.
+    """Takes the place of `onnxruntime.InferenceSession`; the path may be any that `compile` or `load` takes.
 
     Each of `sess_options` that changes results is obeyed or refused. An error is also of the class that ONNX
     Runtime would raise. `seed`, `precision` and `skip_padding` are as for `relaxkit.compile`.
@@ -124,6 +125,8 @@ class InferenceSession:
         self._positions = {spec.name: position for position, spec in enumerate(self._model.outputs)}
 
     def _open(self, given: Any, options: Any, gpu: str | None, **settings: Any) -> None:
+        if isinstance(given, str | os.PathLike):
+            given = hub.resolve(given)
         threads, is_saved, changed = getattr(options, "intra_op_num_threads", 0), is_archive(given), None
         if _is_onnxruntime(options, "SessionOptions"):
             changed = _option_reader().source_with(options, given)
