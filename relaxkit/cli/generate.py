@@ -126,8 +126,8 @@ def run(args: argparse.Namespace) -> None:
     chats = args.chat or args.system is not None
     if args.prompt is None and not chats:
         raise RelaxkitError("give a PROMPT to continue, or --chat for a conversation")
-    (path := Path(args.model)).stat()
-    folders = [path] if path.is_dir() else folders_beside(path)
+    Path(args.model).stat()
+    folders = folders_beside(Path(args.model))
     place = args.tokenizer or next((f for f in folders if (f / "tokenizer.json").is_file()), None)
     if place is None:
         raise RelaxkitError(f"there is no tokenizer.json beside {args.given}: name one with --tokenizer")

@@ -73,14 +73,14 @@ def _choose(names: Collection[str], where: str) -> str:
 
 def _download(address: str) -> Path:
     try:
-        from huggingface_hub import hf_hub_download, parse_hf_uri, resolve_revision
+        from huggingface_hub import HfApi, hf_hub_download, parse_hf_uri
     except ImportError as error:
         raise RelaxkitError(f"{address} needs huggingface_hub: pip install 'relaxkit[hub]'") from error
     try:
         uri = parse_hf_uri(address)
         if uri.type != "model":
             raise RelaxkitError(f"{address} is not in a model's repository")
-        if uri.path_in_repo.endswith(_RUNS_CODE):
+        if (wanted := uri.path_in_repo.strip("/")).endswith(_RUNS_CODE):
             raise RelaxkitError(f"{address} can hold code, which is never run from a repository")
         cached = _cached_snapshot(uri)
         commit, names = _listing(uri, cached)
@@ -92,10 +92,10 @@ def _download(address: str) -> Path:
                 return cached / name
             return Path(hf_hub_download(uri.id, name, revision=commit))
 
-        path = _fetch_model(uri.path_in_repo.strip("/"), names, fetch, address)
+        path = _fetch_model(wanted, names, fetch, address)
         if commit and not (cached and cached.name == commit):
             # Only now does the cache's branch move, so a download that is cut off leaves the old copy in use.
-            resolve_revision(uri.id, revision=uri.revision)
+            HfApi().resolve_revision(uri.id, revision=uri.revision)
         return path
     except RelaxkitError:
         raise
@@ -116,11 +116,11 @@ def _cached_snapshot(uri: Any) -> Path | None:
 
 def _listing(uri: Any, cached: Path | None) -> tuple[str | None, set[str]]:
     """The revision's commit and files; or, if the Hub gives no answer, None and the cached files."""
-    from huggingface_hub import constants, model_info
+    from huggingface_hub import HfApi, constants
 
     try:
         patience = _PATIENCE_SECONDS if cached else constants.HF_HUB_DOWNLOAD_TIMEOUT
-        info = model_info(uri.id, revision=uri.revision, timeout=patience)
+        info = HfApi().model_info(uri.id, revision=uri.revision, timeout=patience)
         return info.sha, {file.rfilename for file in info.siblings or ()}
     except Exception:
         if cached is None:

@@ -10,7 +10,11 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -163,7 +167,10 @@ def trace(model: Any, is_decoder: bool, finish: Callable[[Any, Tensor], dict[str
             lengths = [past + new if is_decoder and name == "attention_mask" else new for name in names]
             examples = [torch.empty(batch, length, dtype=torch.int64) for length in lengths]
             examples += [torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in state.values()]
-            module = make_fx(forward)(*examples)
+            try:
+                module = make_fx(forward)(*examples)
+            except (DataDependentOutputException, DynamicOutputShapeException) as error:
+                raise Unsupported("its code chooses its way by the values of tensors") from error
             if any(getattr(getattr(n.target, "_schema", 0), "is_mutable", 0) for n in module.graph.nodes):
                 module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*examples)
             module.graph.eliminate_dead_code()
