@@ -44,10 +44,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """Its server has the files of owner/name by branch, and notes which of them are fetched."""
 
     def do_GET(self):
-        path, branches = urlsplit(self.path).path, self.server.branches
+        path, branches = unquote(urlsplit(self.path).path), self.server.branches
         revisions = branches | {commit_of(files): files for files in branches.values()}
         revision, _, name = path.partition("/resolve/")[2].partition("/")
-        files = revisions.get(unquote(revision or path.partition("/revision/")[2] or "main"))
+        files = revisions.get(revision or path.partition("/revision/")[2] or "main")
         if "owner/name" not in path or files is None or (name and name not in files):
             return self.send_error(404)
         if name in self.server.refused:

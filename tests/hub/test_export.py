@@ -115,7 +115,6 @@ def test_decoders_are_fused_and_batched(name, tmp_path, in_process):
     wanted = {"attention": 3, "rope": 0 if name == "gpt2" else 4 if name == "smollm3" else 6}
     if name.startswith(("llama", "qwen", "gemma", "mistral")):
         wanted |= {"qkv": 3, "gated": 3, "norm": 7}
-    print(name, sorted(fused))
     assert all(sum(kind in each for each in fused) >= count for kind, count in wanted.items()), fused
     assert open_batch(decoder, 2)
     prompts = [PROMPT, [7], PROMPT[:3]]

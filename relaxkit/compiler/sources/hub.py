@@ -100,7 +100,9 @@ def _download(address: str) -> Path:
     except RelaxkitError:
         raise
     except Exception as error:  # Its errors and those of its HTTP client share no base class.
-        raise RelaxkitError(f"cannot fetch {address}: {' '.join(str(error).split())}") from error
+        # It blames the connection for whatever kept a file from coming.
+        reason = (isinstance(error, FileNotFoundError) and error.__cause__) or error
+        raise RelaxkitError(f"cannot fetch {address}: {' '.join(str(reason).split())}") from error
 
 
 def _cached_snapshot(uri: Any) -> Path | None:

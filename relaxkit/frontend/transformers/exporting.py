@@ -85,7 +85,8 @@ def _written(graph: Trace, files: dict[str, Stored], model: Any) -> onnx.ModelPr
         initializer.raw_data = writer.arrays[initializer.name].tobytes()
     proto.graph.initializer.extend(initializers.values())
     renamed = {info.name: name for info, name in zip(proto.graph.output, graph.outputs, strict=True)}
-    for node in proto.graph.node:
+    for place, node in enumerate(proto.graph.node):
+        node.name = f"{node.name.rpartition('/')[0]}/{node.op_type}_{place}".lstrip("/")
         node.output[0] = renamed.get(node.output[0], node.output[0])
     shapes[:0] = [translation.values[node].shape for node in graph.inputs.values()]
     for info, shape in zip((*proto.graph.input, *proto.graph.output), shapes, strict=True):

@@ -32,7 +32,8 @@ def source_with(options: Any, given: Any) -> Source | None:
             raise RelaxkitError(f"the session option {key} is not supported")
     archive = Archive.open(given) if is_archive(given) else None
     path = Path(given).absolute() if isinstance(given, str | os.PathLike) else None
-    if (outline := _outline(path or given, archive)) is None:
+    exported = Source.of(path, use_cache=True) if path and path.is_dir() else None
+    if (outline := _outline(exported.graph if exported else path or given, archive)) is None:
         return None
     values, sizes = _effects(options, outline, path and path.parent)
     if archive and stand_in.supplies_external_data(options) and stand_in.can_tell():
@@ -40,8 +41,7 @@ def source_with(options: Any, given: Any) -> Source | None:
     if not (values or sizes):
         return None
 
-    if archive:
-        source = Source.stored_in(archive)
+    if source := Source.stored_in(archive) if archive else exported:
         model, contents = OnnxModel(onnx.ModelProto.FromString(source.graph)), dict(source.tensors)
     else:
         model, contents = onnx_source.read_copy(path or given), {}
