@@ -41,7 +41,10 @@ def external_file(tensor: TensorProto, model_path: Path | None) -> tuple[Path, i
     try:
         file = (model_path.parent / location).resolve()
         # A download cache may link the model and its data to files that sit together elsewhere.
-        homes = (model_path.parent.resolve(), model_path.resolve().parent)
+        homes = [model_path.parent.resolve(), model_path.resolve().parent]
+        # The Hub's cache links on, from a repository's blobs to those that all repositories share.
+        snapshots = (place for place in model_path.absolute().parents if place.name == "snapshots")
+        homes += [(place.parent.parent / "blobs") for place in map(Path.resolve, snapshots)]
         expect(any(map(file.is_relative_to, homes)), f"{where}, outside the model's folder")
         expect(file.is_file(), f"{where}, which is missing")
         offset, size = int(entries.get("offset", 0)), file.stat().st_size

@@ -130,6 +130,10 @@ def test_onnx_with_external_data(server, tmp_path, monkeypatch):
     path = hub.resolve(ADDRESS)
     assert path == hub.resolve(f"{ADDRESS}/onnx") == hub.resolve(f"{ADDRESS}@main/onnx/m.onnx")
     assert sorted(server.fetched) == sorted(needed)
+    for prefix, name in enumerate(needed):  # As downloads through Xet leave them.
+        blob, shared = (path.parents[1] / name).resolve(), tmp_path / f"hub/blobs/{prefix}"
+        shared.mkdir(parents=True)
+        blob.symlink_to(blob.rename(shared / blob.name))
     monkeypatch.chdir(tmp_path)
     assert main(["compile", f"{ADDRESS}@main/onnx/m.onnx"]) == 0
     assert relaxkit.load("name.rkx").inputs[0].name == mlp().graph.input[0].name
