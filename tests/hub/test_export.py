@@ -271,11 +271,13 @@ _SLOW = pytest.mark.slow
         (_OWN_CODE, "Own .* never run"),
         ({"model_type": "unheard"}, "LlamaForCausalLM .* 'unheard'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        pytest.param({"model_type": "mixtral"}, "a mixture of experts", marks=_SLOW),
         ({"is_encoder_decoder": True}, "an encoder and a decoder"),
         ({"layer_types": ["linear_attention"] * 3}, "'linear_attention'"),
-        (
+        pytest.param(
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
             "LlamaForCausalLM .* values of tensors",
+            marks=_SLOW,
         ),
         pytest.param(
             {"intermediate_size": 80}, r"is \[96, 64\], where config.json makes it \[80, 64\]", marks=_SLOW
@@ -317,7 +319,8 @@ def test_command_exports_once_and_imports_nothing_from_the_folder(llama, folder,
     write_tokenizer(folder, letters := LETTERS[:-3] + "VWX")
     (folder / "transformers.py").write_text("raise SystemExit('the folder was imported')")
     wanted = "".join(letters[token] for token in greedy(llama[1], [letters.index(c) for c in "dog"], 8))
-    script = "import sys, relaxkit.cli as c; c.main(); assert not any(map(sys.modules.get, ['torch', 'transformers']))"
+    script = "import sys, relaxkit.cli as c; c.main(); "
+    script += "assert not any(map(sys.modules.get, ['torch', 'transformers']))"
     command = [sys.executable, "-P", "-c", script, "generate", ".", "dog", "-n8"]
     # The second start could not export.
     for environment in (environment_for("torch"), environment_for("")):
@@ -327,6 +330,13 @@ def test_command_exports_once_and_imports_nothing_from_the_folder(llama, folder,
         [*command, "--no-cache"], cwd=folder, env=environment, capture_output=True, text=True
     )
     assert "pip install 'relaxkit[hub]'" in done.stderr
+
+
+@pytest.mark.slow
+def test_session_options_apply(folder, in_process):
+    options = onnxruntime.SessionOptions()
+    options.add_free_dimension_override_by_name("batch_size", 2)
+    assert relaxkit.InferenceSession(folder, options).get_inputs()[0].shape == [2, "sequence_length"]
 
 
 @pytest.mark.slow

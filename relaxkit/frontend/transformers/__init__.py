@@ -31,7 +31,7 @@ def export(folder: Path) -> onnx.ModelProto:
     """
     tensors_of(folder)  # A damaged file is found before the slow imports.
     # The working folder is left out: it may be the model's, whose Python files must not be imported.
-    places = [place for place in sys.path if place and Path(place).resolve() != folder.resolve()]
+    places = [str(place) for place in sys.path if place and Path(place).resolve() != folder.resolve()]
     path = os.pathsep.join([*places, str(Path(__file__).parents[3])])
     environment = os.environ | _SETTINGS | {"PYTHONPATH": path}
     with tempfile.TemporaryFile() as result:

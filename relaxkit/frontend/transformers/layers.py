@@ -69,7 +69,7 @@ class _Form:
         ]
         self.key = self._of((parts, arguments))
 
-    def _of(self, item: Any) -> Hashable:
+    def _of(self, item: Any) -> Any:
         if isinstance(item, _PLAIN):
             return type(item), item
         if isinstance(item, dict):

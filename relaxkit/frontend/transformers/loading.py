@@ -56,6 +56,8 @@ def load(folder: Path) -> tuple[Any, bool]:
         )
     if model.main_input_name != "input_ids":
         raise Unsupported(f"it takes {model.main_input_name}, and only models of text are exported")
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        raise Unsupported("it is a mixture of experts")
     model.tie_weights()
     return model.eval().requires_grad_(False), is_decoder
 
@@ -76,7 +78,7 @@ def stored_weights(model: Any, folder: Path) -> dict[str, Stored]:
         names = (rename_source_key(key, each, [], model.base_model_prefix, state)[0] for each in (rules, []))
         if name := next((name for name in names if name in state), None):
             found[name] = tensor
-    tied = {}
+    tied: dict[int, Stored] = {}
     for name in state:
         if name in found:
             tied.setdefault(id(state[name]), found[name])
