@@ -17,8 +17,8 @@ from relaxkit.storage.recipes import Description
 
 # Results that a pass has just looked at are likely to be transformed next.
 _RECENT_BYTES = 32 << 20
-# The passes read scalars and the like as they please.
-FEWEST_UNREAD = 65
+# The passes read scalars and shapes as they please.
+FEWEST_UNREAD = 33
 # Loading a saved model replays transforms, and does not import the compiler.
 _REPLAYABLE = "relaxkit.base."
 

@@ -79,8 +79,8 @@ def _finish(b, logits, presents, groups):
     return b.model()
 
 
-def llama(groups=2, positions=400, dtype="float32"):
-    """Two layers of RMSNorm, RoPE, grouped attention and a gated MLP."""
+def llama(groups=2, positions=400, dtype="float32", layers=2, then=lambda b, states: states[-1]):
+    """Layers of RMSNorm, RoPE, grouped attention and a gated MLP. `then` takes their results so far."""
     b = Builder(dtype)
     ids = b.input("input_ids", ["batch", "new"], "int64")
     mask = b.input("attention_mask", ["batch", "total"], "int64")
@@ -107,7 +107,8 @@ def llama(groups=2, positions=400, dtype="float32"):
         return b.Reshape(b.Expand(b.Unsqueeze(x, [2]), [1, 1, HEADS // groups, 1, 1]), [0, HEADS, -1, WIDTH])
 
     x, presents = b.Gather(b.table(VOCABULARY, HIDDEN), ids), []
-    for layer in range(2):
+    states = []
+    for layer in range(layers):
         y = norm(x)
         q, news = rotated(heads(y, HEADS)), [rotated(heads(y, groups)), heads(y, groups)]
         presents += [b.Concat(*pair, axis=2) for pair in zip(_pasts(b, layer, groups), news, strict=True)]
@@ -118,10 +119,12 @@ def llama(groups=2, positions=400, dtype="float32"):
         y = norm(x)
         gate = b.linear(y, HIDDEN, 96)
         x = b.Add(x, b.linear(b.Mul(b.Mul(gate, b.Sigmoid(gate)), b.linear(y, HIDDEN, 96)), 96, HIDDEN))
+        states.append(x)
+        x = then(b, states)
     return _finish(b, b.linear(norm(x), HIDDEN, VOCABULARY), presents, groups)
 
 
-def microsoft(groups=2, positions=40, dtype="float32", **product):
+def microsoft(groups=2, positions=40, dtype="float32", layers=2, **product):
     """As ONNX Runtime's model builder writes one: contributed operators, and 4-bit weights."""
     b, ms = Builder(dtype), {"domain": "com.microsoft"}
     ids = b.input("input_ids", ["batch", "new"], "int64")
@@ -137,7 +140,7 @@ def microsoft(groups=2, positions=40, dtype="float32", **product):
 
     x, presents = b.Gather(b.table(VOCABULARY, HIDDEN), ids), []
     y = b.SimplifiedLayerNormalization(x, b.random.uniform(0.5, 1.5, HIDDEN), axis=-1, epsilon=1e-5)
-    for layer in range(2):
+    for layer in range(layers):
         mixed, *both = b.GroupQueryAttention(
             *(
                 linear(y, (HEADS + 2 * groups) * WIDTH),

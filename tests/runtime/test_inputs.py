@@ -171,7 +171,7 @@ def test_a_result_too_large_for_memory_is_an_error():
     [
         ({"source": 3}, "expected the path of an ONNX file.*got int"),
         ({"source": "absent.onnx"}, "cannot read absent.onnx: No such file"),
-        ({"source": "."}, "not a file"),
+        ({"source": "."}, "neither model.safetensors nor an ONNX file"),
         ({"source": tvm.IRModule()}, "no Relax function named main"),
         ({"threads": 0}, "threads must be"),
         ({"threads": 1.5}, "threads must be"),
