@@ -18,7 +18,7 @@ from tvm import relax
 
 from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
 from relaxkit.storage.ledger import FEWEST_UNREAD, Ledger
-from relaxkit.tir_kernels.dims import find_all, is_static
+from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, remembered, same, same_shape
 
 _START, _END = "relaxkit.layer_start", "relaxkit.layer_end"
 # The part of a KV cache that a layer owns is a view, whose last argument is its offset.
@@ -49,7 +49,7 @@ class Repeats:
         """Raises `Refusal` if no layers are alike."""
         block = max(mod["main"].body.blocks, key=lambda block: len(block.bindings))
         require(isinstance(block, relax.DataflowBlock), "the layers are not in one dataflow block")
-        bindings, builder = list(block.bindings), relax.BlockBuilder(mod)
+        bindings = _without_respellings(Graph(block.bindings, builder := relax.BlockBuilder(mod)))
         nodes = list(Graph(bindings, builder))
         run = _longest_run(nodes)
         self.count, end = run.count, run.start + run.count * run.period
@@ -122,6 +122,18 @@ def _with_block(mod: tvm.IRModule, old: Any, bindings: list[relax.Binding]) -> t
     return mod
 
 
+def _without_respellings(graph: Graph) -> list[relax.Binding]:
+    """TVM orders a sum's terms by address, so only some layers reshape from `a + b` to `b + a`."""
+    for node in graph:
+        if node.op == "reshape" and not node.is_output and _have_one_type(node, node.args[0]):
+            graph.replace(node, node.args[0].expr)
+    return graph.bindings()
+
+
+def _have_one_type(a: Node, b: Node) -> bool:
+    return None not in (a.known_shape, b.known_shape) and a.dtype == b.dtype and same_shape(a.shape, b.shape)
+
+
 def _is_weight(node: Node) -> bool:
     shape = node.known_shape if node.op == "constant" else None
     return shape is not None and is_static(*shape) and math.prod(shape) >= FEWEST_UNREAD
@@ -130,7 +142,16 @@ def _is_weight(node: Node) -> bool:
 def _forms(nodes: Sequence[Node]) -> list[int]:
     """Equal numbers for bindings that differ only in their operands, their weights' values and an offset."""
     slots: list[relax.Var] = []
+    spellings: list[Dim] = []
     numbers: dict[Any, int] = {}
+
+    def respelt(shape: relax.ShapeExpr) -> relax.ShapeExpr:
+        return relax.ShapeExpr(list(map(first_spelling, shape.values)))
+
+    @remembered
+    def first_spelling(dim: Dim) -> Dim:
+        spellings.append(dim)
+        return next(each for each in spellings if same(as_dim(each), as_dim(dim)))
 
     def form(node: Node) -> Any:
         if node.op in ("other", "match_cast"):
@@ -139,7 +160,8 @@ def _forms(nodes: Sequence[Node]) -> list[int]:
         operands = (arg.expr if arg.op != "constant" or _is_weight(arg) else None for arg in node.args)
         value = substitute(node.value, dict(zip(operands, slots, strict=False)))
         value = [value.op, *value.args[:-1]] if node.op == _VIEW else value
-        return tvm_ffi.StructuralKey([value, node.expr.ty, *(arg.expr.ty for arg in node.args)])
+        types = [arg.expr.ty for arg in node.args if arg.op == "constant"]
+        return tvm_ffi.StructuralKey([tvm_ffi.structural_map(value, (relax.ShapeExpr, respelt)), *types])
 
     return [numbers.setdefault(form(node), len(numbers)) for node in nodes]
 
@@ -191,6 +213,8 @@ def _carried(nodes: Sequence[Node], start: int, period: int, count: int) -> int 
         return None
     (carried,), end = passed, start + count * period
     if carried < start - period or any(place >= start for place, _ in links):
+        return None
+    if not _have_one_type(nodes[carried], nodes[carried + period]):  # Then all the repeats' types are equal.
         return None
     for index in range(start, end):
         node, own_end = nodes[index], index + period - (index - start) % period
