@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from relaxkit.base.checkpoints import CONFIG, INDEX, MODULES, WEIGHTS, files_of
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import NotAModel, RelaxkitError
 from relaxkit.storage.archive import is_archive
 
 __all__ = ["files_of", "is_address", "resolve"]
@@ -66,7 +66,7 @@ def _choose(names: Collection[str], where: str) -> str:
     if WEIGHTS in names or INDEX in names:
         raise RelaxkitError(f"{where} has weights, but no {CONFIG}")
     others = sorted(name for name in names if name.endswith((".bin", ".gguf", ".safetensors", *_RUNS_CODE)))
-    raise RelaxkitError(
+    raise NotAModel(
         f"{where} has neither {WEIGHTS} nor an ONNX file" + (f", only {others[0]}" if others else "")
     )
 
