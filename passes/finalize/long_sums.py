@@ -62,7 +62,7 @@ def _accumulates(value: Any, store: tirx.BufferStore) -> bool:
 
 
 def _without_rounding(store: tirx.BufferStore) -> tirx.BufferStore:
-    """`unsafe_set_dtype` leaves each addition in the old type, and casts the zero that `rfactor` looks for."""
+    """`unsafe_set_dtype` leaves each addition in the old type, and casts the zero that `rfactor` needs."""
     value = store.value
     if (
         isinstance(value, tirx.Cast)

@@ -99,8 +99,8 @@ class Repeats:
             carried = mapping[end.value.args[1]]
         rest = [relax.VarBinding(end.var, carried), *bindings[places[1] + 1 :]]
         mod = _with_block(mod, block, unfolded + rest)
-        constants = find_all(mod["main"], tvm.ir.GenericConst)
-        require(not any(map(self._ledger.is_group, constants)), "a pass has moved a weight out of its layer")
+        left = find_all(mod["main"], tvm.ir.GenericConst)
+        require(not any(map(self._ledger.is_group, left)), "a pass has moved a weight out of its layer")
         return relax.transform.CanonicalizeBindings()(mod)
 
 
@@ -109,8 +109,8 @@ def _marked(builder: relax.BlockBuilder, name: str, value: Expr, var: relax.Var)
 
 
 def _is_marker(binding: relax.Binding) -> bool:
-    args = binding.value.args if isinstance(binding.value, relax.Call) else ()
-    return bool(args) and getattr(args[0], "global_symbol", None) in (_START, _END)
+    args: Any = binding.value.args if isinstance(binding.value, relax.Call) else ()
+    return bool(args) and getattr(args[0], "global_symbol", "") in (_START, _END)
 
 
 def _with_block(mod: tvm.IRModule, old: Any, bindings: list[relax.Binding]) -> tvm.IRModule:
@@ -169,7 +169,8 @@ def _forms(nodes: Sequence[Node]) -> list[int]:
 def _longest_run(nodes: Sequence[Node]) -> _Run:
     forms, last, gaps = _forms(nodes), dict[int, int](), Counter[int]()
     for index, form in enumerate(forms):
-        gaps[index - last.get(form, index)] += form in last
+        gap = index - last.get(form, index)
+        gaps[gap] += gap  # The forms that a layer has once outweigh those that it has often.
         last[form] = index
     periods = {gap * kinds for gap, _ in gaps.most_common(_GAPS_TRIED) for kinds in range(1, _MOST_KINDS + 1)}
     runs = [run for period in sorted(periods - {0}) for run in _runs(nodes, forms, period)]

@@ -9,6 +9,8 @@ from typing import Any
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.json_files import read_json
 
+# The producer's name in a graph that is exported from a checkpoint.
+EXPORTER = "relaxkit"
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 # The steps of a Sentence Transformers model.
 MODULES = "modules.json"

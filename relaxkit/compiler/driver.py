@@ -12,6 +12,7 @@ import tvm
 from tvm.target import Target
 
 from relaxkit.base import interrupts, weights
+from relaxkit.base.checkpoints import EXPORTER
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import RANDOM_STATE, TensorSpec
 from relaxkit.base.target import required_features, target_architecture
@@ -79,7 +80,7 @@ def _import_relax(source: Source, ledger: Ledger) -> _Imported:
     return _Imported(module, Interface(tuple(inputs), tuple(outputs)), [spec.name for spec in inputs])
 
 
-def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any]) -> _Imported:
+def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any], may_defer: bool) -> _Imported:
     from relaxkit import frontend
     from relaxkit.compiler.sources import onnx_source
 
@@ -90,13 +91,17 @@ def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any]) -> 
 
     model = onnx_source.put_together(source, ledger)
     outputs, module, needs = specs(model.outputs), None, None
-    try:
-        module = _with_names_as_hints(model, imports)
-        found = iter(calling.signature_of(module)[1])
-        of_inputs = {dim for info in model.inputs for dim in info.shape or () if isinstance(dim, str)}
-        outputs = [_completed(said, found, of_inputs) for said in outputs]
-    except frontend.NeedsSpecializing as error:
-        needs = Needs(sorted(error.values), sorted(error.shapes), str(error))
+    if may_defer and _keeps_a_past(model):
+        needs = Needs([], [], "generation compiles a program of its own")
+    # An exported checkpoint declares its outputs in full. Of others, importing tells the rest.
+    if not (needs and model.proto.producer_name == EXPORTER):
+        try:
+            module = _with_names_as_hints(model, imports)
+            found = iter(calling.signature_of(module)[1])
+            of_inputs = {dim for info in model.inputs for dim in info.shape or () if isinstance(dim, str)}
+            outputs = [_completed(said, found, of_inputs) for said in outputs]
+        except frontend.NeedsSpecializing as error:
+            needs = Needs(sorted(error.values), sorted(error.shapes), str(error))
     interface = Interface(
         tuple(specs(info for info in model.inputs if not info.has_default)),
         tuple(outputs),
@@ -146,12 +151,10 @@ def _completed(said: TensorSpec, results: Iterator[TensorSpec], of_inputs: set[s
     return dataclasses.replace(said, dtype=said.dtype or found.dtype, shape=shape)
 
 
-def _keeps_a_past(imported: _Imported) -> bool:
+def _keeps_a_past(model: Any) -> bool:
     """Whether the model is a decoder with a KV cache, going by the names that exporters give."""
-    inputs, outputs = imported.interface.inputs, imported.interface.outputs
-    return any(spec.name.startswith("past") for spec in inputs) and any(
-        spec.name == "logits" for spec in outputs
-    )
+    has_past = any(info.name.startswith("past") and not info.has_default for info in model.inputs)
+    return has_past and any(info.name == "logits" for info in model.outputs)
 
 
 def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSpec], list[TensorSpec]]:
@@ -186,6 +189,7 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
     pipeline = get_pipeline(target, **options.for_pipeline)
     # Otherwise the module may hold anything, and a later pass may change what the lowerings made.
     all_ours = source.kind == "onnx" and options.cacheable()
+    may_defer = variant.name is None and all_ours and options.target is None
     ledger, host, jit, link_error = Ledger(source.tensors, all_ours), target.host or target, None, None
     with (
         weights.recording(ledger),
@@ -196,11 +200,9 @@ def _build(source: Source, options: Options, variant: Variant, use_cache: bool, 
             imported = (
                 _import_relax(source, ledger)
                 if source.kind == "relax"
-                else _import_onnx(source, ledger, variant.imports)
+                else _import_onnx(source, ledger, variant.imports, may_defer)
             )
         described = cache.VERSIONS, options.to_json(), len(options.extra_passes), imported.interface
-        if variant.name is None and all_ours and options.target is None and _keeps_a_past(imported):
-            imported.needs = imported.needs or Needs([], [], "generation compiles a program of its own")
         if imported.needs:
             return Build(Manifest(*described, None, imported.needs), {})
         module, inputs, outputs = _prepared(imported, variant)

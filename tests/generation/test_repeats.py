@@ -34,6 +34,7 @@ def rounded_in_one_layer(b, states):
 
 CASES = {
     "plain": (lambda: llama(layers=6), 5),
+    "as many heads of keys as of queries": (lambda: llama(4, layers=6), 5),
     "as the genai builder writes them": (lambda: microsoft(layers=6), 4),
     "two kinds in turn": (lambda: llama(layers=8, then=lambda b, s: b.Mul(s[-1], 0.7 + len(s) % 2 / 4)), 3),
     "a number of each layer's own": (lambda: llama(layers=5, then=lambda b, s: b.Mul(s[-1], 1 / len(s))), 0),
@@ -47,7 +48,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (i not in (0, 6))) for i, name in enumerate(CASES)]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (i not in (1, 7))) for i, name in enumerate(CASES)]
 )
 def test_layers_fold_only_if_they_are_alike(name, caplog):
     make, repeats = CASES[name]

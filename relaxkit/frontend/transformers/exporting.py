@@ -9,7 +9,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper
 
-from relaxkit.base.checkpoints import CONFIG, Stored
+from relaxkit.base.checkpoints import CONFIG, EXPORTER, Stored
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.json_files import read_json
 from relaxkit.frontend.aten import terms, traced
@@ -80,6 +80,7 @@ def _written(graph: Trace, files: dict[str, Stored], model: Any) -> onnx.ModelPr
     guards = [(terms.evaluate(guard), _spelt(guard, names)) for guard in _guards(graph, names)]
     results[0] = with_assertions(results[0], [*guards, *translation.assertions()])
     proto = writer.model(results)
+    proto.producer_name = EXPORTER
 
     for initializer in proto.graph.initializer:
         initializer.raw_data = writer.arrays[initializer.name].tobytes()
