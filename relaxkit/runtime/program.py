@@ -23,6 +23,7 @@ from relaxkit.storage.manifest import Code
 
 # A Relax function that returns nothing. A VM holds its last result, and so a call's memory, until then.
 FORGET = "relaxkit_forget"
+_TVMS_OWN = ("vm.builtin.", "runtime.")
 _NAIVE_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
 _SHAPES_POOLED = 8  # TVM's pool keeps a set of blocks for every shape it has seen, until it is cleared.
 
@@ -94,9 +95,9 @@ def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterabl
 
 
 def _may_call_python(executable: Any) -> bool:
-    """Whether it calls a registered function that is not the VM's own. A handler may run inside that."""
+    """Whether it calls a registered function that is not TVM's own. A handler may run inside that."""
     names = executable["stats"]().rpartition("): [")[2].rstrip("]\n").split(", ")
-    return any(tvm_ffi.get_global_func(name, True) for name in names if not name.startswith("vm.builtin."))
+    return any(tvm_ffi.get_global_func(name, True) for name in names if not name.startswith(_TVMS_OWN))
 
 
 class Program:
