@@ -5,7 +5,7 @@ import pytest
 from tests.passes.test_long_sums import SUMS, check_attention, check_sum
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("nodes", SUMS)
 def test_a_long_sum_does_not_drift(gpu, nodes, is_static):

@@ -16,6 +16,7 @@ import relaxkit
 from relaxkit.cli import main
 from relaxkit.frontend import transformers as exporter
 from relaxkit.frontend.transformers.exporting import to_onnx
+from relaxkit.frontend.transformers.loading import load
 from relaxkit.generation.batch import open_batch
 from relaxkit.generation.decoders import InPlaceDecoder, open_decoder
 from relaxkit.passes.core.record import recording
@@ -346,3 +347,10 @@ def test_a_saved_model_needs_no_folder(llama, folder, in_process, capsys):
     assert main(["compile", f"{folder}/"]) == 0
     shutil.rmtree(folder)
     assert list(relaxkit.generate(relaxkit.load(f"{folder}.rkx"), PROMPT, 8)) == greedy(llama[1], PROMPT, 8)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(folder, encoding):
+    wanted = load(folder)[0].config.to_dict()
+    (config := folder / "config.json").write_text(config.read_text(), encoding, newline="\r\n")
+    assert load(folder)[0].config.to_dict() | {"_name_or_path": ""} == wanted | {"_name_or_path": ""}

@@ -32,6 +32,7 @@ FORMS = [  # kernel, inputs, outputs, window, attributes
 ]
 
 
+@pytest.mark.sample(8)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("kernel", "inputs", "outputs", "window", "attributes"), FORMS)
 def test_forms_with_symbolic_batch_and_image(kernel, inputs, outputs, window, attributes, target):

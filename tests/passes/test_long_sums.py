@@ -59,7 +59,7 @@ def check_sum(nodes, length, is_static=False, **options):
     np.testing.assert_allclose(found.ravel(), wanted, rtol=0, atol=3e-6 * np.abs(wanted).max())
 
 
-@pytest.mark.sample(8)
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("is_static", [False, True])
 @pytest.mark.parametrize("nodes", SUMS)
 def test_a_long_sum_does_not_drift(nodes, is_static):

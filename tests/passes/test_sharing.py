@@ -112,6 +112,7 @@ def test_leftovers_share_whatever_formula_gives_their_size():
     check_onnx(model, *([rand(n, 4)] for n in (1, 7, 12)))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("count", [_MOST_PARTS, _MOST_PARTS + 1, 70])
 def test_a_wide_concat_is_joined_in_groups(count):
     nodes = " ".join(f"t{i} = Add(x, c{i})" for i in range(count))

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import relaxkit
 from relaxkit.base import tensors
+from relaxkit.compiler import progress
 from relaxkit.storage import archive, files
 from tests.support import close, onnx_model, oracle, rand
 
@@ -189,3 +190,18 @@ def test_sections_of_any_sizes_are_aligned_and_read_back(tmp_path_factory, sizes
         writer.finish({})
     read = archive.Archive.open(path)
     assert all(read.read(name) == data and read._entry(name)[0] % 64 == 0 for name, data in sections.items())
+
+
+def test_progress_is_shown_in_bytes(tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(progress, "show", shown.append)
+    relaxkit.compile(written(chain(), tmp_path))
+    assert {"hashing the weights, 3 of 3 MB", "packing the weights, 1 of 3 MB"} <= set(shown)
+
+
+def test_a_weight_that_no_kernel_of_ours_reads(tmp_path):
+    """TVM's own lowerings take it by its type alone."""
+    proto = onnx_model(
+        f"(float[N,{WIDTH}] x) => (float[20,N,{WIDTH}] y) {{ y = Pow(w, x) }}", w=rand(20, 1, WIDTH) ** 2
+    )
+    check(relaxkit.compile(written(proto, tmp_path)), proto)

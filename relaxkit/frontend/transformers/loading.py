@@ -1,5 +1,7 @@
 """Builds Transformers' own model for a folder, without weights, and finds each weight in the files."""
 
+import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +37,9 @@ def load(folder: Path) -> tuple[Any, bool]:
             f"its weights are quantized with {quantized.get('quant_method', 'another tool')}: "
             "take the original model, and choose a precision"
         )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as clean:  # Transformers reads only UTF-8 without a byte order mark.
+        Path(clean, CONFIG).write_text(json.dumps(fields))
+        config = transformers.AutoConfig.from_pretrained(clean, trust_remote_code=False)
     if config.is_encoder_decoder:
         raise Unsupported("it has both an encoder and a decoder")
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
