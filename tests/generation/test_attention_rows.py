@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import relaxkit
 from tests.generation.decoders import Builder
+from tests.support import build, close, onnx_model, rand
 
 
 @pytest.fixture(scope="module", params=[(3, 3, 64, False), (1, 14, 48, True)], ids=str)
@@ -58,3 +59,11 @@ def test_hidden_keys_at_the_end_change_no_bit(attention, own):
         model.run({"q": q, "k": k[:, :, :n], "v": v[:, :, :n], "bias": bias[..., :n]})[0] for n in (700, own)
     )
     np.testing.assert_array_equal(padded, alone)
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_so_small_a_problem_that_llvm_sees_both_loops_whole(width):
+    shape = f"float[1,2,1,{width}] q, float[1,2,2,{width}] k, float[1,2,2,{width}] v, bool[1,2] mask"
+    proto = onnx_model(f"({shape}) => (float[1,2,1,{width}] y) {{ y = Attention(q, k, v, mask) }}", 23)
+    q, k, v = rand(1, 2, 1, width), rand(1, 2, 2, width), rand(1, 2, 2, width, seed=1)
+    close(build(relaxkit.from_onnx(proto)).run(q, k, v, np.array([[True, False]]))[0], v[:, :, :1])

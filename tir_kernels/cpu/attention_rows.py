@@ -6,6 +6,7 @@ places, so hidden keys at the end, as of a batch's shorter sequences, do not cha
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tvm import tirx
@@ -54,7 +55,8 @@ def attend_by_rows(
     keys, width, heads = T.meta_var((*spec.v.shape[-2:], _heads_per_task(spec)))
     chunks = T.meta_var(most(ceil_div(keys, _KEYS_PER_CHUNK), 1))
     # For each chunk: the weighted sum of its values, then its largest score and the total of its weights.
-    partials = scratch((matrices, queries, chunks, width + _FLOATS_PER_LINE))
+    # Both loops index it directly. LLVM is told that two views at offsets never overlap, and drops stores.
+    partials = scratch((matrices * queries * chunks, width + _FLOATS_PER_LINE))
     grid = T.meta_var([matrices // heads, chunks, queries])
     for task in T.parallel(
         product(grid), annotations=threaded(matrices * queries * (keys + 1) * (depth + width))
@@ -66,22 +68,17 @@ def attend_by_rows(
             _drop_hidden(score, group * heads, heads, query, first, count)
         K = reshaped(k, (ANY, depth), spec.k.offset(group * heads, first, 0), (spec.k.stride(-2), 1))
         V = reshaped(v, (ANY, width), spec.v.offset(group * heads, first, 0), (spec.v.stride(-2), 1))
-        place = T.meta_var(((group * heads * queries + query) * chunks + chunk) * (width + _FLOATS_PER_LINE))
-        own = reshaped(
-            partials, (heads, width + 2), place, (queries * chunks * (width + _FLOATS_PER_LINE), 1)
-        )
+        own = T.meta_var(lambda head: ((group * heads + head) * queries + query) * chunks + chunk)
         scores = scratch((heads, _KEYS_PER_CHUNK))
         _score(machine, spec, q, group * heads, query, K, V, count, scores)
         for head in T.serial(heads):
             starts = T.meta_var(score.starts(group * heads + head, query, first))
-            _soften(machine, score, starts, scores, head, count, own, width)
-        _mix(machine, spec, K, V, count, scores, own)
+            _soften(machine, score, starts, scores, head, count, partials, own(head), width)
+        _mix(machine, spec, K, V, count, scores, partials, own)
     for row in T.parallel(matrices * queries, annotations=threaded(matrices * queries * chunks * width // 4)):
         matrix, query = once(coordinates(row, [matrices, queries]))
-        own = reshaped(
-            partials, (chunks, width + _FLOATS_PER_LINE), row * chunks * (width + _FLOATS_PER_LINE)
-        )
-        _join(machine.lanes, spec, own, chunks, reshaped(out, (width,), spec.out.offset(matrix, query, 0)))
+        result = reshaped(out, (width,), spec.out.offset(matrix, query, 0))
+        _join(machine.lanes, spec, partials, row * chunks, chunks, result)
 
 
 def _heads_per_task(spec: Attention) -> int:
@@ -160,7 +157,8 @@ def _soften(
     scores: Buffer,
     head: Dim,
     count: Dim,
-    own: Buffer,
+    partials: Buffer,
+    row: Dim,
     width: int,
 ) -> None:
     lanes = T.meta_var(machine.lanes)
@@ -174,13 +172,20 @@ def _soften(
     shift = T.Select(largest == _LOWEST, _ZERO, largest)
     for key in T.serial(whole, annotations=in_vectors(lanes, whole=True)):
         scores[head, key] = exp_nonpositive(scores[head, key] - shift)
-    own[head, width] = largest
-    own[head, width + 1] = reduce_row(machine, scores, head, whole, is_short=True)
+    partials[row, width] = largest
+    partials[row, width + 1] = reduce_row(machine, scores, head, whole, is_short=True)
 
 
 @T.inline
 def _mix(
-    machine: Machine, spec: Attention, K: Buffer, V: Buffer, count: Dim, weights: Buffer, own: Buffer
+    machine: Machine,
+    spec: Attention,
+    K: Buffer,
+    V: Buffer,
+    count: Dim,
+    weights: Buffer,
+    partials: Buffer,
+    row_of: Callable[[Dim], Dim],
 ) -> None:
     lanes, heads = T.meta_var((machine.lanes, _heads_per_task(spec)))
     vectors = once(spec.v.shape[-1] // lanes)
@@ -198,7 +203,7 @@ def _mix(
                     sums[head, i] += weights[head, key] * _vector(V, key, sweep * at_once + i, lanes)
         for head in T.unroll(heads):
             for i in T.unroll(at_once):
-                own[head, span((sweep * at_once + i) * lanes, lanes)] = sums[head, i]
+                partials[row_of(head), span((sweep * at_once + i) * lanes, lanes)] = sums[head, i]
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -206,18 +211,18 @@ def _largest_divisor(number: int, limit: int) -> int:
 
 
 @T.inline
-def _join(lanes: int, spec: Attention, partials: Buffer, chunks: Dim, out: Buffer) -> None:
+def _join(lanes: int, spec: Attention, partials: Buffer, first: Dim, chunks: Dim, out: Buffer) -> None:
     width, zero = T.meta_var((spec.v.shape[-1], splat(_ZERO, lanes)))
     largest, total = _LOWEST, _ZERO
     for chunk in T.serial(chunks):
-        largest = T.Max(largest, partials[chunk, width])
+        largest = T.Max(largest, partials[first + chunk, width])
     largest = T.Select(largest == _LOWEST, _ZERO, largest)
     for chunk in T.serial(chunks):
-        partials[chunk, width] = exp_nonpositive(partials[chunk, width] - largest)
-        total += partials[chunk, width] * partials[chunk, width + 1]
+        partials[first + chunk, width] = exp_nonpositive(partials[first + chunk, width] - largest)
+        total += partials[first + chunk, width] * partials[first + chunk, width + 1]
     for i in T.serial(width // lanes):
         mixed = zero
         for chunk in T.serial(chunks):
-            mixed += partials[chunk, span(i * lanes, lanes)] * partials[chunk, width]
+            mixed += partials[first + chunk, span(i * lanes, lanes)] * partials[first + chunk, width]
         mean = T.meta_var(spec.weighted_mean(total, mixed / total, zero))
         out[span(i * lanes, lanes)] = mean if spec.k.shape[-2] > 0 else zero

@@ -14,7 +14,7 @@ from relaxkit.frontend.converters.indexing import scatter_elements
 from relaxkit.frontend.converters.reductions import reduce
 from relaxkit.frontend.converters.registry import converter
 from relaxkit.frontend.converters.windows import Window, make_window
-from relaxkit.frontend.errors import expect
+from relaxkit.frontend.errors import Unsupported, expect
 from relaxkit.frontend.integers import integers, sizes
 from relaxkit.frontend.symbols import Dim
 from relaxkit.frontend.values import Value
@@ -149,6 +149,14 @@ def average_pool(
     plain = _without_ceil_mode(window, x.shape[2:], output)
     if plain and max(window.dilations) == 1 and (not count_include_pad or plain.after == window.after):
         return _relax_pool("avg", x, plain, output, count_include_pad=bool(count_include_pad))
+    if (
+        count_include_pad
+        and max(window.dilations) > 1
+        and ceil_mode
+        and not (plain and plain.after == window.after)
+    ):
+        # ONNX's operator tests count the taps beyond the padding, and ONNX Runtime does not.
+        raise Unsupported("with count_include_pad and dilations, ceil_mode's last window has no agreed mean")
     counted, size = window, list(x.shape[2:])
     if count_include_pad:
         size = [a + n + b for a, n, b in zip(window.before, size, window.after, strict=True)]
