@@ -63,7 +63,8 @@ def test_hidden_keys_at_the_end_change_no_bit(attention, own):
 
 @pytest.mark.parametrize("width", [8, 16])
 def test_so_small_a_problem_that_llvm_sees_both_loops_whole(width):
-    shape = f"float[1,2,1,{width}] q, float[1,2,2,{width}] k, float[1,2,2,{width}] v, bool[1,2] mask"
-    proto = onnx_model(f"({shape}) => (float[1,2,1,{width}] y) {{ y = Attention(q, k, v, mask) }}", 23)
-    q, k, v = rand(1, 2, 1, width), rand(1, 2, 2, width), rand(1, 2, 2, width, seed=1)
-    close(build(relaxkit.from_onnx(proto)).run(q, k, v, np.array([[True, False]]))[0], v[:, :, :1])
+    shape, mask = f"float[1,2,2,{width}]", np.array([[True, False], [False, False]])
+    text = f"""({shape} q, {shape} k, {shape} v, bool[2,2] mask) => ({shape} y) {{
+        y = Attention<is_causal=1>(q, k, v, mask) }}"""
+    q, k, v = (rand(1, 2, 2, width, seed=seed) for seed in range(3))
+    close(build(relaxkit.from_onnx(onnx_model(text, 24))).run(q, k, v, mask)[0], v * mask[:, :1])
