@@ -42,8 +42,8 @@ class Packing(contextlib.ExitStack):
         for name in sizes:
             self._unread.pop(name, None)
         progress.show_bytes("packing the weights", self._total - sum(self._unread.values()), self._total)
-        sections, make = [recipes.section(each["name"]) for each in new], self._ledger.making(new)
-        write = functools.partial(self._draft.add, sections, lambda: map(recipes.as_bytes, make()))
+        make = self._ledger.making([{**each, "dtype": "uint8", "shape": [each["bytes"]]} for each in new])
+        write = functools.partial(self._draft.add, [recipes.section(each["name"]) for each in new], make)
         self._under_way.append((self._workers.submit(write), cost))
 
     def finish(self) -> None:

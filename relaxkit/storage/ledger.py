@@ -137,9 +137,8 @@ class Ledger:
 
     def _adopt(self, name: str, array: np.ndarray) -> Any:
         data = tensors.as_bytes((constant := as_constant(array)).value)
-        if (
-            self._names.setdefault((data.ctypes.data, len(data)), (name, data))[0] == name
-        ):  # A view has a name.
+        known_as, _ = self._names.setdefault((data.ctypes.data, len(data)), (name, data))
+        if known_as == name:  # A view of another tensor keeps that one's name.
             self.stored[name] = Stored.of(data)
         return constant
 
@@ -188,12 +187,9 @@ class Ledger:
         """The recipes that lead to those of these tensors that a saved model can make again."""
         found: dict[str, Any] = {}
         for name in names:
-            steps = {
-                n: self._recipes[n] for n in recipes.ingredients(self._recipes, [name]) if n in self._recipes
-            }
-            found |= (
-                steps if all(step["transform"].startswith(_REPLAYABLE) for step in steps.values()) else {}
-            )
+            made = self._recipes.keys() & recipes.ingredients(self._recipes, [name])
+            if all(self._recipes[each]["transform"].startswith(_REPLAYABLE) for each in made):
+                found |= {each: self._recipes[each] for each in sorted(made)}
         return found
 
 

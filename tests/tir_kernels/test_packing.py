@@ -246,7 +246,7 @@ def test_chunks_change_nothing(monkeypatch):
 def test_temporaries_are_smaller_than_a_byte_for_each_weight(monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_BYTES", 1 << 15)
     monkeypatch.setattr(chunks, "_CHUNK_VALUES", 1 << 13)
-    monkeypatch.setattr("relaxkit.base.tensors._HUGE_PAGE", 1 << 40)  # tracemalloc sees no mappings.
+    monkeypatch.setattr("relaxkit.base.tensors.HUGE_PAGE", 1 << 40)  # tracemalloc sees no mappings.
     for call in transforms(1001, 1000):
         call()  # Kernels and tables are made once.
         tracemalloc.start()

@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir import GenericConst
 
+from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.weights import Named
 from relaxkit.compiler.calling import is_weight
@@ -106,8 +107,11 @@ def put_together(source: Source, ledger: Ledger | None = None) -> tvm.IRModule:
         if not isinstance(constant.value, tvm_ffi.Array) or list(constant.value)[:1] != [_NAMED]:
             return constant
         shape = [int(size) for size in constant.ty.shape.values]
-        weight = Named(str(constant.value[1]), str(constant.ty.dtype.dtype), shape)
-        return GenericConst(ledger.constant(weight).value, constant.ty)
+        # As bytes, since TVM has types that NumPy lacks.
+        data = ledger.constant(
+            Named(name := str(constant.value[1]), "uint8", [source.tensors[name].size])
+        ).value
+        return GenericConst(tensors.reinterpret(data, shape, str(constant.ty.dtype.dtype)), constant.ty)
 
     if source.whole is not None:
         return source.whole
