@@ -26,6 +26,7 @@ def test_the_cache_grows_on_the_gpu(precision, tolerance):
     assert decoder.cache.read(1)[0].dtype == precision
 
 
+@pytest.mark.slow
 def test_a_token_allocates_nothing_and_waits_once(emulator):
     decoder = open_decoder(relaxkit.compile(decoders.llama(), "cuda"))
     decoder.step(PROMPT)
@@ -34,6 +35,7 @@ def test_a_token_allocates_nothing_and_waits_once(emulator):
     assert (tally["allocations"], tally["waits"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_many_sequences(caplog):
     proto, prompts = decoders.llama(), [PROMPT, [1], [2, 9], PROMPT[1:]]
     found = relaxkit.generate_batch(relaxkit.compile(proto, "cuda"), prompts, 4, batch_size=3)

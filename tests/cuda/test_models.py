@@ -35,6 +35,7 @@ def test_transformer_block():
     check(models.encoder(), feeds, {"norm", "linear", "attention"})
 
 
+@pytest.mark.slow
 def test_decoder_layer():
     feeds = [models.decoder_inputs(*size) for size in [(0, 40), (40, 1), (7, 5)]]
     check(models.decoder(), feeds, {"norm", "linear", "attention", "rope"})

@@ -111,6 +111,7 @@ def test_a_float16_model_needs_no_casts(precision):
     assert_close(np.float32(y), np.maximum(np.float32(x) @ w, 0) @ passed.T, 2e-3)
 
 
+@pytest.mark.slow
 def test_layers_pass_float16_to_each_other():
     proto, feed = models.encoder(), models.encoder_inputs(3, 37)
     assert {"attention float16", "linear float16", "norm float16"} <= set(lowered(proto, "float16")[0])

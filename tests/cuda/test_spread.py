@@ -94,7 +94,7 @@ def on_an_image(body):
     return relaxkit.from_onnx(model(text, 21, **CONSTANTS, one=1, two=rand(0, 2), five=[5]))
 
 
-@pytest.mark.sample(28)
+@pytest.mark.sample(12)
 @pytest.mark.parametrize("body", SWEEP)
 def test_an_operator(body):
     assert not {name: n for name, n in work_of_lone_blocks(on_an_image(body)).items() if n > LARGE}

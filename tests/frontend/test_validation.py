@@ -181,6 +181,7 @@ def fuzz(seeds):
     return accepted
 
 
+@pytest.mark.slow
 def test_damaged_files_are_imported_or_refused():
     assert 0 < fuzz(range(600)) < 600
 

@@ -43,11 +43,13 @@ def test_sampling_is_that_of_each_prompt_alone(llama):
     assert found == alone(llama, PROMPTS, 10, **options) and repeated != found[1]
 
 
+@pytest.mark.slow
 def test_grouped_query_attention_without_position_ids(steps):
     model = relaxkit.compile(decoders.microsoft())
     assert relaxkit.generate_batch(model, PROMPTS, 14) == alone(model, PROMPTS, 14) and len(steps[0]) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:this target has no bfloat16")
 def test_a_narrow_cache_is_close(llama):
     # Of the precisions with such a cache, this one's own error hides the least.

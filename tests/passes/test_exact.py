@@ -147,6 +147,7 @@ def test_random_programs(dtype, data):
     check_programs(data.draw(st.lists(programs(dtype), min_size=8, max_size=8)), dtype)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(st.lists(programs("float32"), min_size=4, max_size=4))
 def test_random_programs_in_the_tail_of_a_product(batch):

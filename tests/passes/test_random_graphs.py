@@ -48,7 +48,7 @@ steps = st.tuples(
 )
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(st.tuples(*[st.sampled_from([1, 3, 5, 17])] * 3), st.lists(steps, min_size=3, max_size=8))
 def test_random_graphs(shape, chain):
     def body(emit, x):

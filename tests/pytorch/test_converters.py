@@ -139,7 +139,7 @@ def test_an_integer_power_whose_operands_other_kernels_read_too():
 _QUICK = ("llama", "resnet")
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in _QUICK else pytest.mark.slow) for n in MODELS]
 )

@@ -213,6 +213,7 @@ print(all(os.sched_getaffinity(int(task)) == everywhere for task in os.listdir("
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs affinity masks")
 def test_workers_follow_their_caller_s_affinity():
     assert python(AFFINITY) == ["True"]
@@ -270,6 +271,7 @@ for body, last in (*ranges, (doubling + " r = Neg(c36)", 0.0)):
 """
 
 
+@pytest.mark.slow
 def test_huge_constants_are_not_made():
     assert python(LIMITS) == ["limit", "131071.5", "memory"]
 
