@@ -101,31 +101,30 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def _exp_in_parts(x: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """exp(x) = exp(r) * 2**n with |r| <= ln(2) / 2; `combine` gets exp(r) and n as an int32."""
+def _exp_in_parts(x: Expr, bias: int, scale: Callable[[Expr, Expr], Expr]) -> Expr:
+    """exp(x) = exp(r) * 2**n with |r| <= ln(2) / 2; `scale` gets exp(r), and n + `bias` in the low bits."""
 
     def from_rounded(rounded: Expr) -> Expr:
-        rest = let(rounded - _ROUNDER, lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
-        exponent = tirx.reinterpret("int32", rounded) - _ROUNDER_BITS
-        return combine(let(rest, lambda r: _polynomial(r, _EXP)), exponent)
+        rest = let(rounded - (_ROUNDER + bias), lambda n: n * -_LN2_LOW + (n * -_LN2_HIGH + x))
+        return scale(let(rest, lambda r: _polynomial(r, _EXP)), bits_as("uint32", rounded))
 
-    return let(x * math.log2(math.e) + _ROUNDER, from_rounded)
-
-
-def _power_of_two(n: Expr) -> Expr:
-    return tirx.reinterpret("float32", (n + 127) << 23)
+    return let(x * math.log2(math.e) + (_ROUNDER + bias), from_rounded)
 
 
-def exp(x: Expr) -> Expr:
-    def scale(fraction: Expr, n: Expr) -> Expr:
-        # In two steps, to reach the subnormals and infinity.
-        return fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))
+def exp(x: Expr, has_ldexp: bool = False) -> Expr:
+    def scale(fraction: Expr, biased: Expr) -> Expr:
+        if has_ldexp:
+            n = bits_as("int32", biased) - (_ROUNDER_BITS + 2 * 127)
+            return tirx.call_llvm_pure_intrin("float32", "llvm.ldexp", fraction, n)
+        # In two halves, to reach the subnormals and infinity.
+        half = biased >> 1 << 23
+        return fraction * bits_as("float32", half) * bits_as("float32", (biased << 23) - half)
 
-    return let(_clamp(x, -104.0, 89.0), lambda x: _exp_in_parts(x, scale))
+    return let(_clamp(x, -104.0, 89.0), lambda x: _exp_in_parts(x, 2 * 127, scale))
 
 
 def _exp_of_normal_range(x: Expr) -> Expr:
-    return let(x, lambda x: _exp_in_parts(x, lambda fraction, n: fraction * _power_of_two(n)))
+    return let(x, lambda x: _exp_in_parts(x, 127, lambda fraction, n: fraction * bits_as("float32", n << 23)))
 
 
 def exp_nonpositive(x: Expr) -> Expr:
@@ -336,20 +335,21 @@ _REPLACEMENTS: dict[str, Callable[..., Expr]] = {
     "pow": power,
     **{
         f.__name__: f
-        for f in (sin, cos, tan, exp, erf, tanh, sigmoid, log, log1p, asin, acos, atan, asinh, acosh, atanh)
+        for f in (sin, cos, tan, erf, tanh, sigmoid, log, log1p, asin, acos, atan, asinh, acosh, atanh)
     },
 }
 
 
-def _replace_call(call: Any) -> Expr:
-    name = getattr(call.op, "name", "").rpartition(".")[2]
-    if name == "pow" and isinstance(call.args[1], tirx.FloatImm) and call.args[1].value in (2, 3, 4):
-        return let(call.args[0], lambda x: math.prod([x] * (int(call.args[1].value) - 1), start=x))
-    if name in _REPLACEMENTS and str(call.ty.dtype) in ("float32", "float16"):
-        return _REPLACEMENTS[name](*(x.astype("float32") for x in call.args)).astype(str(call.ty.dtype))
-    return call
-
-
-def without_library_calls(node: Any) -> Any:
+def without_library_calls(node: Any, has_ldexp: bool = False) -> Any:
     """An expression or statement with these polynomials in place of TVM's scalar intrinsics."""
-    return tvm_ffi.structural_map(node, (tvm.ir.Call, _replace_call))
+    replacements = _REPLACEMENTS | {"exp": lambda x: exp(x, has_ldexp)}
+
+    def replace(call: Any) -> Expr:
+        name = getattr(call.op, "name", "").rpartition(".")[2]
+        if name == "pow" and isinstance(call.args[1], tirx.FloatImm) and call.args[1].value in (2, 3, 4):
+            return let(call.args[0], lambda x: math.prod([x] * (int(call.args[1].value) - 1), start=x))
+        if name in replacements and str(call.ty.dtype) in ("float32", "float16"):
+            return replacements[name](*(x.astype("float32") for x in call.args)).astype(str(call.ty.dtype))
+        return call
+
+    return tvm_ffi.structural_map(node, (tvm.ir.Call, replace))

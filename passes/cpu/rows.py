@@ -34,7 +34,7 @@ def lower_elementwise(site: Site) -> Expr:
 
 def lower_transpose(site: Site) -> Expr:
     """For orders that swap two runs of trailing axes, such as NCHW to NHWC."""
-    site.require_dtype("float32")
+    site.require_dtype("float32", "uint8", "int8")
     node, machine = site.result, Machine.of(site.target)
     is_table = Scaled.read(site.graph, site.call_node, transposed=True)
     require(not is_table, "a lookup reads these weights packed")
@@ -48,4 +48,4 @@ def lower_transpose(site: Site) -> Expr:
         not any(is_static(side) and side < machine.lanes for side in sides),
         "one side is shorter than a vector",
     )
-    return site.call(transpose, machine, open_shape(len(shape)), kept, middle, args=node.args)
+    return site.call(transpose, machine, open_shape(len(shape)), kept, middle, node.dtype, args=node.args)

@@ -30,13 +30,18 @@ class _Lowerer:
     def __init__(self, mod: tvm.IRModule, target: Target, plan: Plan) -> None:
         self.mod, self.target, self.plan = mod, target, plan
         self.tied: set[Node] = set()
+        self.seen: set[Node] = set()
         self.built: Built = {}
 
     def lower_block(self, graph: Graph) -> None:
         for node in graph:
             self._lower(graph, node)
+        for node in graph:  # A lowering may have put a transpose before its kernel.
+            if node.op == "permute_dims" and node not in self.seen:
+                self._lower(graph, node)
 
     def _lower(self, graph: Graph, node: Node) -> None:
+        self.seen.add(node)
         graph.cursor = node
         func = self.mod[node.value.op] if node.op == "function" else None
         if not (isinstance(func, relax.Function) and FUSION in func.attrs):

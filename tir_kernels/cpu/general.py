@@ -36,10 +36,9 @@ def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:
         scheduled = finish_loops(_scheduled(func, machine))
     except tvm.error.InternalError:  # Its analyses fail on extents such as 0, or 3 - max(a - b, 0).
         scheduled = func
-    scheduled = scheduled.with_body(without_library_calls(with_exact_values(scheduled).body))
-    return with_wrapping_kept(scheduled).with_attr(
-        "tirx.noalias", bool(func.attrs.get("tirx.noalias", False))
-    )
+    body = without_library_calls(with_exact_values(scheduled).body, machine.has("ldexp"))
+    noalias = bool(func.attrs.get("tirx.noalias", False))
+    return with_wrapping_kept(scheduled.with_body(body)).with_attr("tirx.noalias", noalias)
 
 
 def _scheduled(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:

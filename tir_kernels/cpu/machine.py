@@ -38,7 +38,7 @@ class Machine:
         return self.registers // 8
 
     def has(self, instruction: str) -> bool:
-        """For "float16" conversion, the dot products "bfloat16" and "bytes", and products of "pairs".
+        """For "ldexp", "float16" conversion, "bfloat16" and "bytes" dot products, and "pairs" products.
 
         With "byte_matrix" or "bfloat16_matrix", it has `matrix_product`.
         """

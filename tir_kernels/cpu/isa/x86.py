@@ -21,6 +21,7 @@ _NEEDS = {
     "float16": ("f16c", "f16c"),
     "bfloat16": ("avx512bf16", None),
     "bytes": ("avx512vnni", "avxvnni"),
+    "ldexp": ("avx512f", None),
     "pairs": ("avx512bw", "avx2"),
 }
 

@@ -4,21 +4,21 @@ import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
-from relaxkit.tir_kernels.cpu.loops import in_vectors, kernel, reduce, tasks
+from relaxkit.tir_kernels.cpu.loops import in_vectors, kernel, reduce, tasks, vectorized
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.memory import scratch
 from relaxkit.tir_kernels.dims import Shape, ceil_div, least, product
 from relaxkit.tir_kernels.script import Expr, reshaped, tensor
 from relaxkit.tir_kernels.vector_math import nearest_integer
 
-# Elements in a task: the second pass over them finds them in L1.
-_CHUNK = 2048
+# Elements in a task.
+_CHUNK = 8192
 
 
 def dynamic_quantize(machine: Machine, shape: Shape) -> tvm.IRModule:
     """main(x, y, scale, zero point)."""
     size, lanes = product(shape), machine.lanes
-    chunks = ceil_div(size, _CHUNK)
+    chunks, width = ceil_div(size, _CHUNK), 4 * lanes
 
     @T.prim_func(s_tir=True, check_well_formed=False)
     def main(
@@ -28,8 +28,15 @@ def dynamic_quantize(machine: Machine, shape: Shape) -> tvm.IRModule:
         bounds = scratch((2, chunks))
         with tasks(chunks, work=size) as chunk:
             count = least(_CHUNK, size - chunk * _CHUNK)
-            bounds[0, chunk] = reduce(lanes, count, lambda i: x[chunk, i], T.Min)
-            bounds[1, chunk] = reduce(lanes, count, lambda i: x[chunk, i], T.Max)
+            extremes = T.alloc_local((2, width))
+            for j in vectorized(width):
+                extremes[0, j] = 0.0
+                extremes[1, j] = 0.0
+            for i in in_vectors(count, width):
+                extremes[0, i % width] = T.Min(extremes[0, i % width], x[chunk, i])
+                extremes[1, i % width] = T.Max(extremes[1, i % width], x[chunk, i])
+            bounds[0, chunk] = reduce(lanes, width, lambda j: extremes[0, j], T.Min)
+            bounds[1, chunk] = reduce(lanes, width, lambda j: extremes[1, j], T.Max)
         low = reduce(lanes, chunks, lambda i: bounds[0, i], T.Min)
         high = reduce(lanes, chunks, lambda i: bounds[1, i], T.Max)
         scale[()] = T.Select(high == low, T.float32(1), (high - low) / 255.0)

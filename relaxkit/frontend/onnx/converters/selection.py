@@ -40,8 +40,8 @@ def _order(x: Value, axis: int = 0, descending: bool = False) -> Value:
     return ops.apply(relax.op.argsort, _sort_keys(x), axis, descending, "int64")
 
 
-def _running_count(mask: Value, exclusive: bool) -> Value:
-    return ops.apply(relax.op.cumsum, ops.cast(mask, "int64"), 0, "int64", exclusive)
+def _running_count(mask: Value) -> Value:
+    return ops.apply(relax.op.cumsum, ops.cast(mask, "int64"), 0, "int64")
 
 
 def _scattered(length: Any, places: Value, items: Value) -> Value:
@@ -53,9 +53,9 @@ def true_positions(mask: Value) -> Value:
     if mask.is_constant and mask.small is not None:
         return constant(np.flatnonzero(mask.small), "int64")
     (count,) = current().read_dims(reduce("sum", ops.cast(mask, "int64"), [0]))
-    # The false elements all go to one spare place.
-    places = ops.where(mask, _running_count(mask, exclusive=True), count)
-    return ops.window(_scattered(count + 1, places, ops.arange(0, mask.shape[0])), 0, 0, count)
+    # The false elements all go to a spare first place.
+    places = ops.multiply(_running_count(mask), ops.cast(mask, "int64"))
+    return ops.window(_scattered(count + 1, places, ops.arange(0, mask.shape[0])), 0, 1, count)
 
 
 def _coordinates(flat: Value, shape: tuple[Any, ...]) -> list[Value]:
@@ -113,7 +113,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]
         ops.concat([starts, ops.full([1], ops.add(constant(0, "int64"), length), "int64")], 0), 0, 1, count
     )
     first, counts = _take(order, starts), ops.subtract(ends, starts)
-    inverse = _scattered(length, order, ops.subtract(_running_count(is_first, exclusive=False), 1))
+    inverse = _scattered(length, order, ops.subtract(_running_count(is_first), 1))
     if not sorted:
         by_place = _order(first)
         first, counts = _take(first, by_place), _take(counts, by_place)
