@@ -15,8 +15,8 @@ from benchmarks.timing import interleaved, report
 from relaxkit.base.tensors import relative_error
 
 _LIMIT = 2e-4
-# ONNX Runtime's workers spin for about this long.
-_SETTLE_SECONDS = 0.05
+# ONNX Runtime's workers spin for up to 60 ms.
+_SETTLE_SECONDS = 0.1
 
 
 def _check(case: Case, found: list[np.ndarray], wanted: list[np.ndarray]) -> None:

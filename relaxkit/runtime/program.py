@@ -73,7 +73,7 @@ def load_weights(archive: Archive, code: Code, device: Any, loaded: Mapping[str,
 def flatten(value: Any) -> list[Any]:
     if not isinstance(value, tvm_ffi.Array):
         return [value]
-    return [leaf for item in value for leaf in (flatten(item) if type(item) is tvm_ffi.Array else (item,))]
+    return [leaf for item in value[:] for leaf in (flatten(item) if type(item) is tvm_ffi.Array else (item,))]
 
 
 def _describe_failure(error: Exception, names: Iterable[str], arguments: Iterable[Any]) -> str:

@@ -87,6 +87,20 @@ def test_leading_axes_broadcast(a, b):
     assert check_relax(mod, [rand(*a), rand(*b)]).kernels == ["matmul"]
 
 
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1]])
+def test_a_batch_of_matrices_packed_task_by_task(order):
+    def matrices(batch, columns):
+        return tuple((batch, 7, columns)[axis] for axis in order)
+
+    mod = relax_module(
+        lambda emit, x, w: op.matmul(x, emit(op.permute_dims(w, order))),
+        x=("b", "m", 7),
+        w=matrices("b", "n"),
+    )
+    feeds = [[rand(b, m, 7), rand(*matrices(b, n))] for b, m, n in ((1, 1, 1), (3, 13, 70), (2, 401, 129))]
+    assert check_relax(mod, *feeds).kernels == ["matmul"]
+
+
 def test_a_reshape_may_come_before_the_residual():
     def body(_, x, r):
         return op.reshape(op.matmul(op.reshape(x, [-1, 7]), W) + B, [*list(x.ty.shape)[:2], 19]) + r

@@ -4,19 +4,20 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.script import tirx as T
 
-from relaxkit.tir_kernels.cpu.gemm.product import Depth, Gemm
-from relaxkit.tir_kernels.cpu.gemm.schedules import LONGEST_RUN, gemv, suits_gemv, tiled, widened
-from relaxkit.tir_kernels.cpu.loops import in_vectors, tasks
+from relaxkit.tir_kernels.cpu.gemm.product import Depth, Gemm, block_words
+from relaxkit.tir_kernels.cpu.gemm.schedules import LONGEST_RUN, gemv, suits_gemv, tiled, unpacking
+from relaxkit.tir_kernels.cpu.loops import in_vectors, span, tasks
 from relaxkit.tir_kernels.cpu.lowering import rebuilt
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.memory import announce_weights, scratch
 from relaxkit.tir_kernels.cpu.rows.transpose import copy_transposed
 from relaxkit.tir_kernels.cpu.tail import Tail
-from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, least, product
+from relaxkit.tir_kernels.dims import Dim, Shape, ceil_div, is_static, least, product, same
 from relaxkit.tir_kernels.formats.float32 import Float32
 from relaxkit.tir_kernels.formats.format import Format, Tile
 from relaxkit.tir_kernels.formula import NO_EPILOGUE, Epilogue
 from relaxkit.tir_kernels.script import (
+    ANY,
     Buffer,
     Computed,
     Expr,
@@ -93,10 +94,21 @@ def linear(
     wide = Tile(Float32(fmt.machine), tile.vectors)
     in_float32 = Gemm(wide, x.row_starts(), columns, Depth.contiguous(depth, wide, LONGEST_RUN), products)
 
+    def widen(_: Dim, panel: Dim) -> Buffer:
+        steps, parts = i64([ceil_div(depth, fmt.parts), fmt.parts])
+        own = scratch((ceil_div(depth, fmt.parts) * fmt.parts, width))
+        with T.serial(steps) as step, T.unroll(parts) as part, T.unroll(tile.vectors) as j:
+            k, lanes = step * parts + part, span(j * fmt.lanes, fmt.lanes)
+            T.buffer_store(own, fmt.widened(packed, panel, k, lanes), [k, lanes])
+        return own
+
+    def ahead(panel: Dim) -> tuple[Expr, Dim]:
+        return packed[panel + 1, 0, 0], fmt.right_words(depth) * width * tile.word_bytes // depth
+
     @T.prim_func(s_tir=True, check_well_formed=False)
     def variants() -> None:
         if fmt.widens(rows):
-            widened(blocks, in_float32, fmt, source, packed)
+            unpacking(blocks, in_float32, source, widen, ahead)
         else:
             left = T.meta_var(fmt.staging_buffer([rows], depth) if fmt.stages else source)
             if fmt.stages:
@@ -133,42 +145,60 @@ def matmul(
     @T.prim_func(s_tir=True, check_well_formed=False)
     def main(left: tensor(a.base), right: tensor(b.base), out: tensor(out_shape)) -> None:
         A, B, Out = viewed(left, each_a), viewed(right, each_b), with_shape(out, (count * rows, columns))
+        W = T.sblock_alloc_buffer(i64((count, depth, columns)))
         Sums = T.sblock_alloc_buffer(i64((count, rows, columns)))
+        for n, k, j in T.grid(*W.shape):
+            with T.sblock("unpack"):
+                vn, vk, vj = T.axis.remap("SSS", [n, k, j])
+                W[vn, vk, vj] = B[vn, vk, vj]
         for n, i, j, k in T.grid(*Sums.shape, i64(depth)):
             with T.sblock("product"):
                 vn, vi, vj, vk = T.axis.remap("SSSR", [n, i, j, k])
                 with T.init():
                     Sums[vn, vi, vj] = 0.0
-                Sums[vn, vi, vj] += (A[vn, vi, vk] if len(batch) > 0 else A[vi, vk]) * B[vn, vk, vj]
+                Sums[vn, vi, vj] += (A[vn, vi, vk] if len(batch) > 0 else A[vi, vk]) * W[vn, vk, vj]
         for n, i, j in T.grid(*Sums.shape):
             with T.sblock("epilogue"):
                 vn, vi, vj = T.axis.remap("SSS", [n, i, j])
                 Out[vn * rows + vi, vj] = tail([Sums[vn, vi, vj]], vn * rows + vi, vj)
 
     blocks, (left, right, _) = as_module(main, tail, scheduled=False), main.params
+    (plain := s_tir.Schedule(blocks)).compute_inline("unpack")
     if not scheduled:
-        return blocks
+        return plain.mod
     matrices = View.of(own_batch if batch else ()).broadcast_to(batch)
     p = Gemm(tile, starts, columns, Depth.contiguous(depth, tile), matrices=matrices)
 
-    @T.prim_func(s_tir=True, check_well_formed=False)
-    def packed_first() -> None:
-        packed = scratch((product(own_batch) * panels, depth, width))
-        with tasks(product(own_batch), panels, work=product(b.shape)) as (matrix, panel):
-            source, place = matrix_of(right, b, matrix), once(matrix * panels + panel)
-            filled = once(least(width, columns - panel * width))
-            if filled < width:  # Stale values there could be subnormal, which is slow.
-                for k in T.serial(i64(depth)):
-                    for j in in_vectors(width, machine.lanes):
-                        packed[place, k, j] = 0.0
-            if b.is_dense_along(-1):
-                for k in T.serial(i64(depth)):
-                    for j in in_vectors(filled, machine.lanes):
-                        packed[place, k, j] = source[k, panel * width + j]
-            else:
-                copy_transposed(
-                    machine, source[0, panel * width], b.stride(-1), packed[place, 0, 0], width, filled, depth
-                )
-        tiled(blocks, p, left, packed)
+    @T.inline
+    def pack(own: Buffer, matrix: Dim, panel: Dim) -> None:
+        source, filled = matrix_of(right, b, matrix), once(least(width, columns - panel * width))
+        if filled < width:  # Stale values there could be subnormal, which is slow.
+            for k in T.serial(i64(depth)):
+                for j in in_vectors(width, machine.lanes):
+                    own[k, j] = 0.0
+        if b.is_dense_along(-1):
+            for k in T.serial(i64(depth)):
+                for j in in_vectors(filled, machine.lanes):
+                    own[k, j] = source[k, panel * width + j]
+        else:
+            copy_transposed(machine, source[0, panel * width], b.stride(-1), own[0, 0], width, filled, depth)
 
-    return rebuilt(blocks, packed_first)
+    def pack_own(matrix: Dim, panel: Dim) -> Buffer:
+        pack(own := scratch((depth, width)), matrix, panel)
+        return own
+
+    # Many shallow matrices are each used briefly: packing them all first would push them out of the cache.
+    is_shallow = is_static(depth) and depth <= block_words(tile) and not same(depth * rows * columns, 0)
+    is_brief = is_shallow and len(batch) > 0 and same(product(own_batch), count)
+
+    @T.prim_func(s_tir=True, check_well_formed=False)
+    def variants() -> None:
+        if is_brief:
+            unpacking(blocks, p, left, pack_own)
+        else:
+            packed = scratch((product(own_batch) * panels, depth, width))
+            with tasks(product(own_batch), panels, work=product(b.shape)) as (matrix, panel):
+                pack(reshaped(packed, (ANY, width), (matrix * panels + panel) * depth * width), matrix, panel)
+            tiled(plain.mod, p, left, packed)
+
+    return rebuilt(blocks, variants)

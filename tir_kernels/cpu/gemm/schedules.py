@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 from relaxkit.tir_kernels.cpu.gemm.bands import Bands, Groups
 from relaxkit.tir_kernels.cpu.gemm.micro import multiply_tile, prefetch_step
 from relaxkit.tir_kernels.cpu.gemm.product import Depth, Gemm
-from relaxkit.tir_kernels.cpu.loops import rolled, span
+from relaxkit.tir_kernels.cpu.loops import rolled
 from relaxkit.tir_kernels.cpu.lowering import Intrinsic, Lowering
 from relaxkit.tir_kernels.cpu.memory import CACHE_LINE, announce_weights, prefetch, scratch
 from relaxkit.tir_kernels.dims import (
@@ -29,7 +29,6 @@ from relaxkit.tir_kernels.dims import (
     same,
 )
 from relaxkit.tir_kernels.formats.blockwise import Blockwise
-from relaxkit.tir_kernels.formats.format import Format
 from relaxkit.tir_kernels.script import ANY, Buffer, Expr, define, i64, reshaped, substituted, when
 
 # A product takes as long as streaming one element does for every this many multiplications.
@@ -40,7 +39,7 @@ LONGEST_RUN = 1 << 15
 _TILES_PER_BLOCK = 6
 # Fewer weights stay in the cache, and are not worth a GEMV's code.
 _FEWEST_GEMV_WORDS = 1 << 16
-_ROWS_PER_DECODING = 384
+_ROWS_PER_UNPACKING = 384
 
 
 def tiled(blocks: tvm.IRModule, p: Gemm, left: Buffer, weights: Buffer) -> None:
@@ -121,34 +120,38 @@ def gemv(blocks: tvm.IRModule, p: Gemm, left: Buffer, weights: Buffer) -> None:
     Lowering(sch, tile.format.lanes, p.columns * depth.total, {"product": multiply}).emit()
 
 
-def widened(blocks: tvm.IRModule, p: Gemm, stored: Format, left: Buffer, weights: Buffer) -> None:
-    """Many rows and narrow weights: a task runs "unpack" on its panel once, and `p` is in float32."""
-    sch, (depth, width) = s_tir.Schedule(blocks), (p.depth.total, p.tile.width)
-    i, j = sch.get_loops("epilogue")
-    band, tile, row = _split(sch, i, _ROWS_PER_DECODING // p.tile.rows, p.tile.rows)
+def unpacking(
+    blocks: tvm.IRModule,
+    p: Gemm,
+    left: Buffer,
+    unpack: Callable[[Dim, Dim], Buffer],
+    ahead: Callable[[Dim], tuple[Expr, Dim]] | None = None,
+) -> None:
+    """A task runs the block "unpack" on its own panel, and then takes a band of rows through it.
+
+    `unpack` makes a float32 panel, given its batch and number. `ahead` gives what to prefetch meanwhile.
+    """
+    sch = s_tir.Schedule(blocks)
+    *batch, i, j = sch.get_loops("epilogue")
+    band, tile, row = _split(sch, i, _ROWS_PER_UNPACKING // p.tile.rows, p.tile.rows)
     panel, lane = _split(sch, j, p.panel_columns)
     sch.reorder(band, panel, tile, row, lane)
     sch.compute_at("product", tile, preserve_unit_loops=True)
     sch.compute_at("unpack", panel, preserve_unit_loops=True)
-    for loop in (band, panel):
+    for loop in (*batch, band, panel):
         sch.parallel(loop)
     sch.vectorize(lane)
+    groups, own = Groups(p, 1, _extent(sch, row)), []
 
-    groups, steps, wide = Groups(p, 1, _extent(sch, row)), ceil_div(depth, stored.parts), []
-
-    def unpack(_: Dim, column: Dim) -> Callable[..., Expr]:
-        wide.append(scratch((steps * stored.parts, width)))
-        with T.serial(i64(steps)) as step, T.unroll(i64(stored.parts)) as part, T.unroll(p.tile.vectors) as j:
-            k, columns = step * stored.parts + part, span(j * stored.lanes, stored.lanes)
-            T.buffer_store(wide[0], stored.widened(weights, column // width, k, columns), [k, columns])
-        return lambda *at: wide[0][at]
+    def fill(*origin: Dim) -> Callable[..., Expr]:
+        own.append(unpack((0, *origin)[-3], origin[-1] // p.tile.width))
+        return lambda *at: own[0][at[-2:]]
 
     def right(_: Dim, panel: Dim, block: Dim, tile: Dim) -> tuple[Expr, Expr, Dim]:
-        step = stored.right_words(depth) * width * stored.tile(1).word_bytes // depth
-        return wide[0][block * p.depth.run, 0], weights[panel + 1, 0, 0], step
+        return own[0][block * p.depth.run, 0], *(ahead(panel) if ahead else (own[0][0, 0], 0))
 
-    product = _register_tiles(sch, p, groups, left, right)
-    Lowering(sch, stored.lanes, _work(p), {"unpack": unpack, "product": product}, {row: groups.at}).emit()
+    intrinsics = {"unpack": fill, "product": _register_tiles(sch, p, groups, left, right)}
+    Lowering(sch, p.tile.format.lanes, _work(p), intrinsics, {row: groups.at}).emit()
 
 
 def _split(sch: s_tir.Schedule, loop: Any, *factors: int) -> list[Any]:

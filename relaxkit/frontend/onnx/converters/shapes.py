@@ -80,7 +80,10 @@ def _count(start: Dim, end: Dim, step: Dim) -> Dim:
 @converter("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     expect(x.rank == 2, "the input must be a matrix")
-    return ops.declare(ops.equal(_diagonals(x), k), x.onnx_dtype if dtype is None else dtype_name(dtype))
+    on_diagonal = ops.equal(
+        ops.arange(0, x.shape[1]), ops.unsqueeze(ops.add(ops.arange(0, x.shape[0]), k), 1)
+    )
+    return ops.declare(on_diagonal, x.onnx_dtype if dtype is None else dtype_name(dtype))
 
 
 def _diagonals(x: Value) -> Value:
