@@ -18,7 +18,7 @@ from relaxkit.base.errors import BrokenAssumption
 from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.errors import Invalid, NotConstant, Unsupported
 from relaxkit.frontend.onnx.symbols import Condition, Dim, Symbols
-from relaxkit.frontend.onnx.values import BUILDER, Value, check_size, scalar, shape_expr
+from relaxkit.frontend.onnx.values import Value, check_size, scalar, shape_expr
 from relaxkit.passes.control_flow.closures import symbolic_variables
 
 
@@ -58,7 +58,7 @@ class Scope:
 
 
 def current() -> "Builder":
-    return BUILDER.get()
+    return sym.BUILDER.get()
 
 
 class Builder:
@@ -83,7 +83,7 @@ class Builder:
 
     @contextlib.contextmanager
     def scope(self, params: Sequence[relax.Var] = ()) -> Iterator[Scope]:
-        token = BUILDER.set(self)
+        token = sym.BUILDER.set(self)
         dimensions = {var for param in params for var in symbolic_variables(param.ty)}
         self._scopes.append(scope := Scope(dimensions=dimensions))
         self.blocks.begin_scope(list(params) or None)
@@ -98,7 +98,7 @@ class Builder:
             scope.bindings = tvm_private.end_block(self.blocks) + scope.with_checks_together(body)
             self.blocks.end_scope()
             self._scopes.pop()
-            BUILDER.reset(token)
+            sym.BUILDER.reset(token)
 
     @contextlib.contextmanager
     def counting(self, counter: Dim) -> Iterator[None]:
@@ -181,9 +181,9 @@ class Builder:
 
     def require(self, condition: Condition, need: str) -> None:
         """Make sure of a condition, now if possible and otherwise at run time. `need` follows "needs"."""
-        if self.symbols.proves(condition):
+        if sym.proves(condition):
             return
-        if not sym.is_symbolic(condition) or self.symbols.proves(tirx.Not(condition)):
+        if not sym.is_symbolic(condition) or sym.proves(tirx.Not(condition)):
             raise Invalid(f"needs {need}")
         self.check(condition, f"{self.node_label} needs {need}")
 
@@ -200,7 +200,7 @@ class Builder:
             self._scopes[-1].inner_checks.add(self.blocks.emit(check, "check"))
 
     def require_all_equal(self, x: Value, expected: Dim, need: str) -> None:
-        scope, expected = self._scopes[-1], self.symbols.simplify(expected)
+        scope, expected = self._scopes[-1], sym.simplify(expected)
         if x.small is not None:
             for item in x.small.reshape(-1).tolist():
                 self.unify(item, expected, need)
@@ -230,7 +230,7 @@ class Builder:
         """
         if sym.identical(a, b):
             return a
-        if not self.symbols.same(a, b):
+        if not sym.same(a, b):
             need = f"{sym.show(a)} == {sym.show(b)} for {what}"
             watches = [self.watch_for_one(*pair, need) for pair in ((a, b), (b, a))[:broadcasting]]
             self.require(sym.equals(a, b), need)
@@ -245,7 +245,7 @@ class Builder:
 
     def watch_for_one(self, dim: Dim, other: Dim, need: str) -> tuple[Condition, str] | None:
         """Add a check whose failure tells the caller to import again with `dim` stretched, and return it."""
-        if not sym.is_symbolic(dim) or self.symbols.proves(dim > 1):
+        if not sym.is_symbolic(dim) or sym.proves(dim > 1):
             return None
         condition = sym.any_of(tirx.NE(dim, sym.prim(1)), sym.equals(other, 1))
         message = BrokenAssumption.message(f"{self.node_label} needs {need}", f"{sym.show(dim)} is 1")
@@ -254,7 +254,7 @@ class Builder:
 
     def take_for_granted(self, condition: Condition, need: str, otherwise: str) -> None:
         """Add a check whose failure tells the caller to import again with `otherwise` in `stretched`."""
-        if not self.symbols.proves(condition):
+        if not sym.proves(condition):
             message = BrokenAssumption.message(f"{self.node_label} needs {need}", otherwise)
             self.check(condition, message)
             if len(self._scopes) == 1 and self.symbols.in_signature(condition):

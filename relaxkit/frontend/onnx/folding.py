@@ -46,20 +46,20 @@ def _dividing(signed: Callable[..., Any], unsigned: Callable[..., Any], real: An
     def apply(a: Any, b: Any) -> Any:
         if _is_float(a):
             return real(a, b) if real else None
-        builder, symbols = current(), current().symbols
+        builder = current()
         builder.require(tirx.NE(b, sym.prim(0)), f"a divisor other than zero, got {sym.show(b)}")
         # The VM computes every dimension before it runs any check.
-        if symbols.proves(b >= 0):
-            b = sym.prim(symbols.at_least(b, 1))
-            return (unsigned if symbols.proves(a >= 0) else signed)(a, b)
-        return signed(a, sym.prim(symbols.select(sym.equals(b, 0), 1, b)))
+        if sym.proves(b >= 0):
+            b = sym.prim(sym.at_least(b, 1))
+            return (unsigned if sym.proves(a >= 0) else signed)(a, b)
+        return signed(a, sym.prim(sym.select(sym.equals(b, 0), 1, b)))
 
     return apply
 
 
 def _quotient(a: Any, b: Any, signed: Callable[..., Any] = tirx.truncdiv) -> Any:
     if not _is_float(a):
-        above, below = current().symbols.cancel([a], [b])
+        above, below = sym.cancel([a], [b])
         if sym.identical(below, 1) and not sym.identical(sym.plain(b), 0):
             return above
     return _dividing(signed, tirx.floordiv, tirx.div)(a, b)
@@ -89,8 +89,8 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {
     "mod": (_numeric_division(np.fmod, np.fmod), _dividing(tirx.truncmod, tirx.floormod)),
     "floor_mod": (_numeric_division(np.mod, np.mod), _dividing(tirx.floormod, tirx.floormod)),
     "power": (np.power, None),
-    "minimum": (np.minimum, lambda a, b: None if _is_float(a) else current().symbols.at_most(a, b)),
-    "maximum": (np.maximum, lambda a, b: None if _is_float(a) else current().symbols.at_least(a, b)),
+    "minimum": (np.minimum, lambda a, b: None if _is_float(a) else sym.at_most(a, b)),
+    "maximum": (np.maximum, lambda a, b: None if _is_float(a) else sym.at_least(a, b)),
     "equal": (np.equal, tirx.EQ),
     "not_equal": (np.not_equal, tirx.NE),
     "less": (np.less, operator.lt),
@@ -102,13 +102,13 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any] | None]] = {
     "logical_xor": (np.logical_xor, None),
     "logical_not": (np.logical_not, tirx.Not),
     "negative": (np.negative, operator.neg),
-    "abs": (np.abs, lambda a: a if current().symbols.proves(a >= 0) else None),
+    "abs": (np.abs, lambda a: a if sym.proves(a >= 0) else None),
     "floor": (np.floor, _keeping_whole(tirx.floor, lambda whole: whole)),
     "ceil": (np.ceil, _keeping_whole(tirx.ceil, lambda whole: whole)),
     "sqrt": (np.sqrt, tirx.sqrt),
     "log": (np.log, None),
     "round": (np.round, None),
-    "where": (np.where, lambda condition, a, b: current().symbols.select(condition, a, b)),
+    "where": (np.where, lambda condition, a, b: sym.select(condition, a, b)),
 }
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
@@ -155,7 +155,7 @@ def fold_cast(value: Value, dtype: str) -> Value | None:
 
     # A symbolic integer that is not a size may well wrap around in 32 bits.
     narrowing = dtype == "int32" and any(
-        not current().symbols.proves(
+        not sym.proves(
             tirx.all(item > -(2**50), item < 2**50) if sym.is_symbolic(item) else abs(item) < 2**31
         )
         for item in value.small.flat

@@ -1,7 +1,7 @@
 """The structure of ONNX graphs: what nests in what, and what order nodes run in."""
 
+import graphlib
 import heapq
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
@@ -70,24 +70,19 @@ def running_order(
         return {writer[name] for name in names if name in writer}
 
     waits_for: dict[int, set[int]] = {}
-    readers = defaultdict(list)
     pending = list(writers(list(outputs), "the graph's output"))
     while pending:
         if (index := pending.pop()) not in waits_for:
             waits_for[index] = writers(reads(nodes[index]), label(nodes[index]))
             pending += waits_for[index]
-            for earlier in waits_for[index]:
-                readers[earlier].append(index)
-
-    ready = sorted(index for index, earlier in waits_for.items() if not earlier)
-    order = []
-    while ready:
-        order.append(index := heapq.heappop(ready))
-        for reader in readers[index]:
-            waits_for[reader].remove(index)
-            if not waits_for[reader]:
-                heapq.heappush(ready, reader)
-    if len(order) < len(waits_for):
-        stuck = min(index for index, earlier in waits_for.items() if earlier)
-        raise Invalid(f"the graph has a cycle, which {label(nodes[stuck])} waits for")
-    return [nodes[index] for index in order]
+    sorter, ready, order = graphlib.TopologicalSorter(waits_for), list[int](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        raise Invalid(f"the graph has a cycle, which {label(nodes[min(error.args[1])])} waits for") from None
+    while sorter.is_active():
+        for index in sorter.get_ready():
+            heapq.heappush(ready, index)
+        order.append(nodes[ready[0]])
+        sorter.done(heapq.heappop(ready))
+    return order

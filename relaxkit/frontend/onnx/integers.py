@@ -19,15 +19,15 @@ _MOST = 1024
 
 def integers(x: Value, what: str) -> list[Dim]:
     """The elements of a tensor, as numbers where they are known and otherwise as symbols read at run time."""
-    count = current().static(current().symbols.product(x.shape), f"the length of {what}")
+    count = current().static(sym.product(x.shape), f"the length of {what}")
     expect(x.rank <= 1 or count == 1, f"{what} must be a vector, not of shape {sym.show(x.shape)}")
     x = ops.view(ops.cast(x, "int64"), [count])
     if x.array is not None:
         return [n if sym.is_symbolic(n) else max(-_LARGEST, min(n, _LARGEST)) for n in x.array.tolist()]
     expect(count <= _MOST, f"{what} has {count} elements")
     # TVM takes it that no symbolic variable is negative, so each number is the difference of two.
-    x = ops.maximum(ops.minimum(x, _LARGEST), -_LARGEST)
-    halves = current().read_dims(ops.maximum(ops.concat([x, ops.negative(x)], 0), 0), _LARGEST)
+    x = ops.clamp(x, -_LARGEST, _LARGEST)
+    halves = current().read_dims(ops.maximum(ops.concat([x, -x], 0), 0), _LARGEST)
     return [above - below for above, below in zip(halves[:count], halves[count:], strict=True)]
 
 
@@ -44,14 +44,14 @@ def constant_integers(x: Value, what: str) -> list[int]:
 def sizes(dims: Sequence[Dim], what: str) -> list[Dim]:
     """Numbers that must be fit to be dimensions. Those with unwieldy formulas get variables of their own."""
     builder = current()
-    dims = [builder.symbols.simplify(dim) for dim in dims]
+    dims = [sym.simplify(dim) for dim in dims]
     for dim in dims:
         builder.require(dim >= 0, f"{what} not to be negative")
     unwieldy = [axis for axis, dim in enumerate(dims) if _is_unwieldy(dim)]
     if unwieldy:
         size = sym.prim(1.0, "float64")
         for dim in dims:
-            size *= sym.prim(builder.symbols.at_least(dim, 1)).astype("float64")
+            size *= sym.prim(sym.at_least(dim, 1)).astype("float64")
         builder.require(size <= float(sym.MAX_SIZE), f"{what} to fit in memory")
         vector = known([dims[axis] for axis in unwieldy], "int64")
         for axis, var in zip(unwieldy, builder.read_dims(vector), strict=True):
@@ -65,6 +65,6 @@ def _is_unwieldy(dim: Dim) -> bool:
     kinds = [tirx.Select, tirx.Cast, relax.Call]
     if not current().symbols.in_signature(dim):
         kinds += [tirx.Min, tirx.Max]
-        if not current().symbols.proves(dim < _LARGEST // 2):
+        if not sym.proves(dim < _LARGEST // 2):
             return True
     return bool(find_all(dim, tuple(kinds)))

@@ -6,16 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
-from tvm.script.ir_builder import IRBuilder
-from tvm.tirx.script import builder as T
 
-from relaxkit._tvm.op_patterns import OPAQUE
 from relaxkit.frontend.onnx import ops
 from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
 from relaxkit.frontend.onnx.errors import NotConstant, Unsupported, expect
-from relaxkit.frontend.onnx.loops import restored
+from relaxkit.frontend.onnx.loops import written
 from relaxkit.frontend.onnx.symbols import Dim
 from relaxkit.frontend.onnx.values import Value, constant, known
 
@@ -58,39 +54,33 @@ class Ragged:
         """An element that is known to exist."""
         start, *found = current().read_dims(ops.window(self.table, 0, index * self.width, self.width))
         shape = [own if size is None else size for own, size in zip(found, self.sizes, strict=True)]
-        return ops.view(ops.window(self.data, 0, start, current().symbols.product(shape)), shape)
+        return ops.view(ops.window(self.data, 0, start, sym.product(shape)), shape)
 
     def appended(self, tensor: Value) -> "Ragged":
         if (tensor.rank, tensor.dtype) != (len(self.sizes), self.data.dtype):
             raise Unsupported("a sequence whose length varies must hold tensors of one rank and type")
-        (data, table), symbols = self.claimed(), current().symbols
-        size = symbols.product(tensor.shape)
+        (data, table) = self.claimed()
+        size = sym.product(tensor.shape)
         return Ragged(
-            _written(data, self.used, ops.view(tensor, [size])),
-            _written(table, self.count * self.width, known([self.used, *tensor.shape], "int64")),
-            symbols.simplify(self.count + 1),
-            symbols.simplify(self.used + size),
+            written(data, self.used, ops.view(tensor, [size])),
+            written(table, self.count * self.width, known([self.used, *tensor.shape], "int64")),
+            sym.simplify(self.count + 1),
+            sym.simplify(self.used + size),
             _common(self.sizes, tensor.shape),
             [len(current().counters)],
         )
 
     def spliced(self, first: Dim, end: Dim, tensors: Sequence[Value]) -> "Ragged":
         """With `tensors` in place of the elements from `first` to before `end`."""
-        starts = ops.concat(
-            [ops.view(ops.window(self.rows(), 1, 0, 1), [self.count]), known([self.used], "int64")], 0
-        )
+        starts = ops.concat([ops.item(self.rows(), 0, 1), known([self.used], "int64")], 0)
         cut, resumed = (current().read_dims(ops.window(starts, 0, index, 1))[0] for index in (first, end))
         head = Ragged(self.data, self.table, first, cut, self.sizes)
         for tensor in tensors:
             head = head.appended(tensor)
         shift = known([head.used - resumed, *[0] * len(self.sizes)], "int64")
-        rows = ops.concat([head.rows(), ops.add(ops.window(self.rows(), 0, end, self.count - end), shift)], 0)
+        rows = ops.concat([head.rows(), ops.window(self.rows(), 0, end, self.count - end) + shift], 0)
         data = ops.concat([head.values(), ops.window(self.data, 0, resumed, self.used - resumed)], 0)
-        return Ragged(data, _flat(rows), rows.shape[0], data.shape[0], head.sizes)
-
-
-def _flat(x: Value) -> Value:
-    return ops.view(x, [current().symbols.product(x.shape)])
+        return Ragged(data, ops.flat(rows), rows.shape[0], data.shape[0], head.sizes)
 
 
 def _common(first: Sequence[Dim | None], second: Sequence[Dim | None]) -> Sizes:
@@ -119,18 +109,18 @@ def as_ragged(sequence: Any, like: tuple[Value, Sizes] | None = None) -> Ragged:
     like = _likeness([sequence], frozenset().union(*(x.sources for x in sequence))) or like
     expect(like, "the sequence is empty")
     assert like
-    ends = list(itertools.accumulate((current().symbols.product(x.shape) for x in sequence), initial=0))
+    ends = list(itertools.accumulate((sym.product(x.shape) for x in sequence), initial=0))
     table = known([n for start, x in zip(ends, sequence, strict=False) for n in (start, *x.shape)], "int64")
-    data = ops.concat([*map(_flat, sequence)] or [ops.full([0], 0, like[0].dtype)], 0)
+    data = ops.concat([*map(ops.flat, sequence)] or [ops.full([0], 0, like[0].dtype)], 0)
     return Ragged(ops.declare(data, like[0].onnx_dtype), table, len(sequence), data.shape[0], like[1])
 
 
 def from_rows(x: Value) -> Ragged:
     """The tensors along the first axis."""
-    (count, *sizes), symbols = x.shape, current().symbols
-    steps = known([symbols.product(sizes), *[0] * len(sizes)], "int64")
-    rows = ops.add(ops.multiply(ops.unsqueeze(ops.arange(0, count), 1), steps), known([0, *sizes], "int64"))
-    return Ragged(_flat(x), _flat(rows), count, symbols.product(x.shape), sizes)
+    (count, *sizes) = x.shape
+    steps = known([sym.product(sizes), *[0] * len(sizes)], "int64")
+    rows = ops.unsqueeze(ops.arange(0, count), 1) * steps + known([0, *sizes], "int64")
+    return Ragged(ops.flat(x), ops.flat(rows), count, sym.product(x.shape), sizes)
 
 
 def flattened(sequence: Any, dtype: str) -> list[Value]:
@@ -139,7 +129,7 @@ def flattened(sequence: Any, dtype: str) -> list[Value]:
         return [sequence.values(), ops.window(sequence.rows(), 1, 1, len(sequence.sizes))]
     rank = max((x.rank for x in sequence), default=0)
     sizes = known([size for x in sequence for size in (*x.shape, *[-1] * (rank - x.rank))], "int64")
-    values = ops.concat([*map(_flat, sequence)] or [constant(np.zeros(0, dtype))], 0)
+    values = ops.concat([*map(ops.flat, sequence)] or [constant(np.zeros(0, dtype))], 0)
     return [values, ops.view(sizes, [len(sequence), rank])]
 
 
@@ -186,40 +176,3 @@ class Passage:
 
 def _nothing(like: Any) -> Ragged | None:
     return like and Ragged(like[0], like[0], 0, 0, like[1])
-
-
-def _written(vector: Value, start: Dim, piece: Value) -> Value:
-    """`vector` with `piece` at `start`: in place if it has the room, and otherwise twice as long."""
-    builder, end = current(), current().symbols.simplify(start + piece.shape[0])
-    if ops.is_empty(piece.shape):
-        return vector
-
-    def copied(at: list[Any], old: te.Tensor) -> Any:
-        return tirx.if_then_else(at[0] < old.shape[0], old(*at), tirx.const(0, piece.dtype))
-
-    fits, sources = builder.symbols.simplify(end <= vector.shape[0]), vector.sources | piece.sources
-    if ops.is_empty(vector.shape):
-        return piece
-    if sym.is_symbolic(fits):
-        stored = vector.expr
-        with builder.scope() as scope:
-            larger = ops.compute("grow", [2 * end], copied, vector).expr
-        vector = restored(relax.If(fits, stored, scope.returning(larger)), [None], vector, sources)
-    elif not fits:
-        vector = ops.compute("grow", [2 * end], copied, vector)
-    kernel = builder.blocks.add_func(_write_piece(piece.dtype), "write_piece")
-    write = relax.op.call_tir_inplace(kernel, [vector.expr, piece.expr, sym.prim(start)], 0, vector.expr.ty)
-    return ops.declare(builder.wrap(write, sources), piece.onnx_dtype)
-
-
-def _write_piece(dtype: str) -> tirx.PrimFunc:
-    room, size = tirx.Var("room", "int64"), tirx.Var("size", "int64")
-    with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
-        vector, piece = T.arg("vector", T.buffer([room], dtype)), T.arg("piece", T.buffer([size], dtype))
-        start = T.arg("start", T.int64())
-        # 8 is "opaque", which keeps TVM from fusing a kernel that works in place.
-        T.func_attr({"op_pattern": OPAQUE})
-        with T.serial(sym.prim(0), size) as loop, T.sblock("write_piece"):
-            at = T.axis.spatial(size, loop)
-            T.buffer_store(vector, piece[at], [start + at])
-    return builder.get()

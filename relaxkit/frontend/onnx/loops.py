@@ -78,7 +78,7 @@ def loop(
                 if old.rank != new.rank:
                     raise Unsupported("the body changes the rank of a carried value")
                 for axis, dim in enumerate(shape):
-                    if dim is not None and not builder.symbols.same(dim, new.shape[axis]):
+                    if dim is not None and not sym.same(dim, new.shape[axis]):
                         shape[axis], done = None, False
             if not done:
                 continue
@@ -165,37 +165,44 @@ def _recursion(
 
 
 def _with_row(stack: relax.Var, row: Value, index: Dim, capacity: Dim) -> relax.Expr:
-    """Write a row in place. The stack starts empty and is allocated here, so no other call can share it."""
-    builder = current()
-
-    def copied(at: list[Any], old: te.Tensor) -> Any:
-        return tirx.if_then_else(at[0] < old.shape[0], old(*at), tirx.const(0, row.dtype))
-
+    """The stack starts empty and is allocated in the loop, so no other call can share it."""
     for earlier, dim in zip(stack.ty.shape.values[1:], row.shape, strict=True):
-        builder.require(sym.any_of(index < 1, sym.equals(earlier, dim)), "stacked outputs of one shape")
+        current().require(sym.any_of(index < 1, sym.equals(earlier, dim)), "stacked outputs of one shape")
     if ops.is_empty(row.shape):
         return ops.full([index + 1, *row.shape], 0, row.dtype).expr
-    with builder.scope() as scope:
-        larger = ops.compute("grow", [capacity, *row.shape], copied, builder.wrap(stack)).expr
-    roomy = restored(
-        relax.If(index < stack.ty.shape[0], stack, scope.returning(larger)),
-        [None, *row.shape],
-        row,
-        frozenset(),
-    )
-    kernel = builder.blocks.add_func(_write_row(row.rank, row.dtype), "write_row")
-    return builder.bind(relax.op.call_tir_inplace(kernel, [roomy.expr, row.expr, index], 0, roomy.expr.ty))
+    return written(current().wrap(stack), index, ops.view(row, [1, *row.shape]), capacity).expr
 
 
-def _write_row(rank: int, dtype: str) -> tirx.PrimFunc:
-    rows, *dims = (tirx.Var(f"n{axis}", "int64") for axis in range(rank + 1))
+def written(stack: Value, start: Dim, rows: Value, capacity: Dim | None = None) -> Value:
+    """`stack` with `rows` from `start` on: in place if there is room. It grows to `capacity`, or doubles."""
+    builder, end = current(), sym.simplify(start + rows.shape[0])
+    if ops.is_empty(rows.shape) or (capacity is None and ops.is_empty(stack.shape)):
+        return stack if ops.is_empty(rows.shape) else rows
+
+    def copied(at: list[Any], old: te.Tensor) -> Any:
+        return tirx.if_then_else(at[0] < old.shape[0], old(*at), tirx.const(0, rows.dtype))
+
+    fits, sources = sym.simplify(end <= stack.shape[0]), stack.sources | rows.sources
+    shape = [2 * end if capacity is None else capacity, *rows.shape[1:]]
+    if sym.is_symbolic(fits):
+        stored = stack.expr
+        with builder.scope() as scope:
+            larger = ops.compute("grow", shape, copied, stack).expr
+        stack = restored(relax.If(fits, stored, scope.returning(larger)), [None, *shape[1:]], rows, sources)
+    elif not fits:
+        stack = ops.compute("grow", shape, copied, stack)
+    kernel = builder.blocks.add_func(_write_rows(rows.rank, rows.dtype), "write_rows")
+    write = relax.op.call_tir_inplace(kernel, [stack.expr, rows.expr, sym.prim(start)], 0, stack.expr.ty)
+    return ops.declare(builder.wrap(write, sources), rows.onnx_dtype)
+
+
+def _write_rows(rank: int, dtype: str) -> tirx.PrimFunc:
+    room, *dims = (tirx.Var(f"n{axis}", "int64") for axis in range(rank + 1))
     with IRBuilder() as builder, T.prim_func(is_private=True, s_tir=True):
-        stack, row = T.arg("stack", T.buffer([rows, *dims], dtype)), T.arg("row", T.buffer(dims, dtype))
-        index = T.arg("index", T.int64())
-        # 8 is "opaque", which keeps TVM from fusing a kernel that works in place.
-        T.func_attr({"op_pattern": OPAQUE})
-        with T.grid(sym.prim(1), *dims) as loops, T.sblock("write_row"):
-            axes = T.axis.remap("S" * (rank + 1), loops if rank else [loops])
-            _, *at = axes if rank else [axes]
-            T.buffer_store(stack, row[tuple(at)], [index, *at])
+        stack, rows = T.arg("stack", T.buffer([room, *dims[1:]], dtype)), T.arg("rows", T.buffer(dims, dtype))
+        start = T.arg("start", T.int64())
+        T.func_attr({"op_pattern": OPAQUE})  # TVM must not fuse a kernel that works in place.
+        with T.grid(sym.prim(1), *dims) as loops, T.sblock("write_rows"):
+            _, *at = T.axis.remap("S" * (rank + 1), loops)
+            T.buffer_store(stack, rows[tuple(at)], [start + at[0], *at[1:]])
     return builder.get()

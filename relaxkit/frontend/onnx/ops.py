@@ -97,17 +97,17 @@ def view(x: Value, shape: Sequence[Dim]) -> Value:
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """Reshape; one dimension may be -1."""
-    builder, symbols = current(), current().symbols
-    shape = [symbols.simplify(dim) for dim in shape]
+    builder = current()
+    shape = [sym.simplify(dim) for dim in shape]
     free = [axis for axis, dim in enumerate(shape) if sym.identical(dim, -1)]
     what = f"reshaping {sym.show(x.shape)} to {sym.show(shape)}"
     expect(len(free) <= 1, f"{what} has more than one -1")
-    have, want = symbols.cancel(x.shape, [dim for axis, dim in enumerate(shape) if axis not in free])
+    have, want = sym.cancel(x.shape, [dim for axis, dim in enumerate(shape) if axis not in free])
     if free:
-        divisor = symbols.at_least(want, 1)
+        divisor = sym.at_least(want, 1)
         builder.require(want > 0, f"no dimension of 0 beside the -1 when {what}")
         builder.require(sym.equals(have % divisor, 0), f"a whole number for the -1 when {what}")
-        shape[free[0]] = symbols.simplify(have // divisor)
+        shape[free[0]] = sym.simplify(have // divisor)
     else:
         builder.unify(have, want, what)
     return view(x, shape)
@@ -136,8 +136,8 @@ def broadcast_shapes(*shapes: Sequence[Dim]) -> list[Dim]:
 
 def _broadcast_dim(a: Dim, b: Dim, what: str) -> Dim:
     builder = current()
-    if builder.may_stretch(a) and builder.may_stretch(b) and not builder.symbols.same(a, b):
-        size = known([builder.symbols.select(sym.equals(a, 1), b, a)], "int64")
+    if builder.may_stretch(a) and builder.may_stretch(b) and not sym.same(a, b):
+        size = known([sym.select(sym.equals(a, 1), b, a)], "int64")
         return builder.read_dims(size)[0]
     if builder.may_stretch(a) or builder.may_stretch(b):
         one, other = (a, b) if builder.may_stretch(a) else (b, a)
@@ -150,7 +150,7 @@ def aligned(x: Value, shape: Sequence[Dim]) -> Value:
     """`x` with its dimensions spelt as in `shape`, which `broadcast_shapes` gave for it."""
     builder, tail = current(), shape[len(shape) - x.rank :]
     for axis, (own, dim) in enumerate(zip(x.shape, tail, strict=True)):
-        if builder.may_stretch(own) and not builder.symbols.same(own, dim):
+        if builder.may_stretch(own) and not sym.same(own, dim):
             need = f"{sym.show(own)} to be 1 or {sym.show(dim)} for broadcasting"
             builder.require(sym.any_of(sym.equals(own, 1), sym.equals(own, dim)), need)
             x = compute("stretch", replaced(x.shape, axis, dim), functools.partial(_stretched, axis), x)
@@ -189,6 +189,8 @@ def full(shape: Sequence[Dim], fill: Operand, dtype: str) -> Value:
 
 def elementwise(name: str, *operands: Any) -> Value:
     """The Relax operator `name`, with broadcasting. Numbers and dimensions take the tensors' type."""
+    if name == "matmul":
+        return matmul(*operands)
     typed = operands[1:] if name == "where" else operands
     dtype = next(operand.dtype for operand in typed if isinstance(operand, Value))
     values = [item if isinstance(item, Value) else cast(_number(item, dtype), dtype) for item in operands]
@@ -212,7 +214,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The highest power's coefficient comes first."""
     result = constant(coefficients[0], x.dtype)
     for coefficient in coefficients[1:]:
-        result = add(multiply(result, x), coefficient)
+        result = result * x + coefficient
     return result
 
 
@@ -220,20 +222,18 @@ def _number(item: Any, dtype: str) -> Value:
     return scalar(item) if sym.is_symbolic(item) else constant(item, dtype)
 
 
-add = functools.partial(elementwise, "add")
-subtract = functools.partial(elementwise, "subtract")
-multiply = functools.partial(elementwise, "multiply")
-divide = functools.partial(elementwise, "divide")
+Value.emit = staticmethod(elementwise)
 minimum = functools.partial(elementwise, "minimum")
 maximum = functools.partial(elementwise, "maximum")
 less = functools.partial(elementwise, "less")
-less_equal = functools.partial(elementwise, "less_equal")
 equal = functools.partial(elementwise, "equal")
-logical_and = functools.partial(elementwise, "logical_and")
-negative = functools.partial(elementwise, "negative")
 sqrt = functools.partial(elementwise, "sqrt")
 exp = functools.partial(elementwise, "exp")
 where = functools.partial(elementwise, "where")
+
+
+def clamp(x: Value, low: Any, high: Any) -> Value:
+    return maximum(minimum(x, high), low)
 
 
 def cast(x: Value, dtype: str) -> Value:
@@ -302,11 +302,11 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> list[Any]:
 def window(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value:
     """`length` elements along an axis, all of which are known to be in range."""
     axis = x.axis(axis)
-    start, length = current().symbols.simplify(start), current().symbols.simplify(length)
+    start, length = sym.simplify(start), sym.simplify(length)
     shape = replaced(x.shape, axis, length)
     if is_empty(shape):
         return full(shape, 0, x.dtype)
-    if is_one(step) and current().symbols.same(length, x.shape[axis]):
+    if is_one(step) and sym.same(length, x.shape[axis]):
         return x
     if x.small is not None and not any(map(sym.is_symbolic, (start, length, step))):
         return known(x.small.take(start + step * np.arange(length), axis), x.dtype)
@@ -316,8 +316,30 @@ def window(x: Value, axis: int, start: Dim, length: Dim, step: Dim = 1) -> Value
             return data(*replaced(index, axis, start + index[axis] * step))
 
         return compute("slice", shape, element, x, start, step)
-    end = current().symbols.simplify(start + (length - 1) * step + 1)
+    end = sym.simplify(start + (length - 1) * step + 1)
     return view(apply(relax.op.strided_slice, x, [axis], [start], [end], [step], assume_inbound=True), shape)
+
+
+def item(x: Value, index: Dim, axis: int = 0) -> Value:
+    """`x[index]` along an axis."""
+    return view(window(x, axis, index, 1), replaced(x.shape, x.axis(axis)))
+
+
+def unstack(x: Value, count: int, axis: int = 0) -> list[Value]:
+    current().unify(x.shape[axis], count, "the sizes of the parts")
+    return [item(x, index, axis) for index in range(count)]
+
+
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([unsqueeze(part, axis) for part in parts], axis)
+
+
+def flat(x: Value) -> Value:
+    return view(x, [sym.product(x.shape)])
+
+
+def take(x: Value, indices: Value, axis: int = 0) -> Value:
+    return apply(relax.op.take, x, indices, axis)
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -327,7 +349,7 @@ def flip(x: Value, axis: int) -> Value:
 
 
 def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
-    current().unify(x.shape[axis], current().symbols.simplify(sum(lengths)), "the sizes of the parts")
+    current().unify(x.shape[axis], sym.simplify(sum(lengths)), "the sizes of the parts")
     return [window(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
 
 
@@ -335,7 +357,7 @@ def arange(start: Dim, length: Dim, step: int = 1) -> Value:
     if foldable([length]) and not sym.is_symbolic(start):
         return constant(start + step * np.arange(length), "int64")
     check_size([length])
-    end = current().symbols.simplify(start + length * step)
+    end = sym.simplify(start + length * step)
     return view(apply(relax.op.arange, start, end, step, "int64"), [length])
 
 

@@ -92,7 +92,7 @@ class Signature:
             builder.node_name = param.name
             value = builder.wrap(param, frozenset([name]))
             value = ops.view(
-                value, [symbols.simplify(sym.substitute(dim, symbols.replaced)) for dim in value.shape]
+                value, [sym.simplify(sym.substitute(dim, symbols.replaced)) for dim in value.shape]
             )
             result[name] = dataclasses.replace(value, dtype=storage_type(value.dtype), declared=value.dtype)
         return result

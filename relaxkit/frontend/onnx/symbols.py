@@ -1,6 +1,7 @@
 """Arithmetic on symbolic dimensions, and what has been learnt about them."""
 
 import contextlib
+import contextvars
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,8 @@ Condition = Any
 
 # No tensor has more elements. The bound lets "slice to the end", spelt as a huge index, simplify away.
 MAX_SIZE = 2**44
+# The Builder that is emitting, which gives values their symbols and expressions.
+BUILDER: contextvars.ContextVar[Any] = contextvars.ContextVar("builder")
 
 
 def identifier(name: str) -> str:
@@ -76,6 +79,79 @@ def show(item: Any) -> str:
     return re.sub(r"T\.int64\((-?\d+)\)", r"\1", str(item)).replace("T.", "")
 
 
+def simplify(item: Any) -> Any:
+    if not is_symbolic(item) or isinstance(item, tirx.Var):
+        return item
+    return plain(BUILDER.get().symbols.analyzer.simplify(item))
+
+
+def proves(condition: Condition) -> bool:
+    return BUILDER.get().symbols.analyzer.can_prove(condition) if is_symbolic(condition) else bool(condition)
+
+
+def same(a: Dim, b: Dim) -> bool:
+    return identical(a, b) or identical(simplify(a - b), 0)
+
+
+def at_least(a: Dim, floor: Dim) -> Dim:
+    if proves(a >= floor):
+        return a
+    return floor if proves(a <= floor) else simplify(tirx.max(prim(a), prim(floor)))
+
+
+def at_most(a: Dim, limit: Dim) -> Dim:
+    """min(a, limit), as where a slice may run past the end."""
+    if proves(fits := a <= limit) or any(
+        identical(fits, known) for known in BUILDER.get().symbols.needless_limits
+    ):
+        return a
+    if proves(a >= limit):
+        return limit
+    BUILDER.get().symbols.limits[tvm_ffi.structural_hash(fits)] = fits
+    return simplify(tirx.min(prim(a), prim(limit)))
+
+
+def select(condition: Condition, a: Dim, b: Dim) -> Dim:
+    if not is_symbolic(condition := simplify(condition)):
+        return a if condition else b
+    return simplify(tirx.Select(condition, prim(a), prim(b)))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return simplify(math.prod(dims))
+
+
+def cancel(above: Sequence[Dim], below: Sequence[Dim]) -> tuple[Dim, Dim]:
+    """The products of two lists, with their common factors taken out."""
+    (top, tops), (bottom, bottoms) = _factors(above), _factors(below)
+    for factor in list(tops):
+        match = next((i for i, other in enumerate(bottoms) if same(factor, other)), None)
+        if match is not None:
+            del bottoms[match], tops[next(i for i, own in enumerate(tops) if own is factor)]
+    common = math.gcd(top, bottom) if top and bottom else 1
+    return product([*tops, top // common]), product([*bottoms, bottom // common])
+
+
+def _factors(dims: Sequence[Dim]) -> tuple[int, list[Dim]]:
+    number, factors, pending = 1, [], list(dims)
+    while pending:
+        if not is_symbolic(dim := plain(pending.pop(0))):
+            number *= dim
+        elif isinstance(dim, tirx.Mul):
+            pending[:0] = [dim.a, dim.b]
+        elif isinstance(dim, tirx.Add | tirx.Sub) and (common := _divisor(dim)) > 1:
+            number *= common
+            factors.append(simplify(dim // common))
+        else:
+            factors.append(dim)
+    return number, factors
+
+
+def _divisor(dim: Dim) -> int:
+    multiples = BUILDER.get().symbols.analyzer.modular_set(dim)
+    return math.gcd(multiples.coeff, multiples.base)
+
+
 class Symbols:
     """The symbolic variables of one model. None is ever negative.
 
@@ -85,7 +161,7 @@ class Symbols:
 
     def __init__(self, stretched: Iterable[str] = ()) -> None:
         self.stretched = frozenset(stretched)
-        self._analyzer = tvm.sym.Analyzer()
+        self.analyzer = tvm.sym.Analyzer()
         self.of_inputs: list[tirx.Var] = []
         # For variables that are read from tensors: the inputs whose values they depend on.
         self.sources: dict[tirx.Var, frozenset[str]] = {}
@@ -97,13 +173,13 @@ class Symbols:
         # The inputs that change too often for a program to be compiled for their values.
         self.data_inputs: frozenset[str] = frozenset()
         self.replaced: dict[tirx.Var, Dim] = {}
-        self._needless_limits: list[Condition] = []
-        self._limits: dict[int, Condition] = {}
+        self.needless_limits: list[Condition] = []
+        self.limits: dict[int, Condition] = {}
 
     def new(self, name: str, sources: frozenset[str] | None, largest: int = MAX_SIZE) -> tirx.Var:
         """A variable: of the signature if `sources` is None, otherwise one that the program will define."""
         var = tirx.Var(identifier(name), "int64")
-        self._analyzer.update(var, tvm.sym.analyzer.ConstIntBound(0, largest))
+        self.analyzer.update(var, tvm.sym.analyzer.ConstIntBound(0, largest))
         if sources is None:
             self.of_inputs.append(var)
         else:
@@ -115,67 +191,6 @@ class Symbols:
 
     def in_signature(self, *items: Any) -> bool:
         return not any(var in self.sources for var in variables(*items))
-
-    def simplify(self, item: Any) -> Any:
-        if not is_symbolic(item) or isinstance(item, tirx.Var):
-            return item
-        return plain(self._analyzer.simplify(item))
-
-    def proves(self, condition: Condition) -> bool:
-        return self._analyzer.can_prove(condition) if is_symbolic(condition) else bool(condition)
-
-    def same(self, a: Dim, b: Dim) -> bool:
-        return identical(a, b) or identical(self.simplify(a - b), 0)
-
-    def at_least(self, a: Dim, floor: Dim) -> Dim:
-        if self.proves(a >= floor):
-            return a
-        return floor if self.proves(a <= floor) else self.simplify(tirx.max(prim(a), prim(floor)))
-
-    def at_most(self, a: Dim, limit: Dim) -> Dim:
-        """min(a, limit), as where a slice may run past the end."""
-        if self.proves(fits := a <= limit) or any(identical(fits, known) for known in self._needless_limits):
-            return a
-        if self.proves(a >= limit):
-            return limit
-        self._limits[tvm_ffi.structural_hash(fits)] = fits
-        return self.simplify(tirx.min(prim(a), prim(limit)))
-
-    def select(self, condition: Condition, a: Dim, b: Dim) -> Dim:
-        if not is_symbolic(condition := self.simplify(condition)):
-            return a if condition else b
-        return self.simplify(tirx.Select(condition, prim(a), prim(b)))
-
-    def product(self, dims: Iterable[Dim]) -> Dim:
-        return self.simplify(math.prod(dims))
-
-    def cancel(self, above: Sequence[Dim], below: Sequence[Dim]) -> tuple[Dim, Dim]:
-        """The products of two lists, with their common factors taken out."""
-        (top, tops), (bottom, bottoms) = self._factors(above), self._factors(below)
-        for factor in list(tops):
-            match = next((i for i, other in enumerate(bottoms) if self.same(factor, other)), None)
-            if match is not None:
-                del bottoms[match], tops[next(i for i, own in enumerate(tops) if own is factor)]
-        common = math.gcd(top, bottom) if top and bottom else 1
-        return self.product([*tops, top // common]), self.product([*bottoms, bottom // common])
-
-    def _factors(self, dims: Sequence[Dim]) -> tuple[int, list[Dim]]:
-        number, factors, pending = 1, [], list(dims)
-        while pending:
-            if not is_symbolic(dim := plain(pending.pop(0))):
-                number *= dim
-            elif isinstance(dim, tirx.Mul):
-                pending[:0] = [dim.a, dim.b]
-            elif isinstance(dim, tirx.Add | tirx.Sub) and (common := self._divisor(dim)) > 1:
-                number *= common
-                factors.append(self.simplify(dim // common))
-            else:
-                factors.append(dim)
-        return number, factors
-
-    def _divisor(self, dim: Dim) -> int:
-        multiples = self._analyzer.modular_set(dim)
-        return math.gcd(multiples.coeff, multiples.base)
 
     def simpler(self, a: Dim, b: Dim) -> Dim:
         """Of two equal dimensions, the one to go on with."""
@@ -189,27 +204,27 @@ class Symbols:
 
     def learn(self, a: Dim, b: Dim, message: str) -> None:
         """Note that a == b, if that makes either simpler."""
-        a, b = (self.simplify(substitute(dim, self.replaced)) for dim in (a, b))
-        if self.same(a, b) or not self.in_signature(a, b):
+        a, b = (simplify(substitute(dim, self.replaced)) for dim in (a, b))
+        if same(a, b) or not self.in_signature(a, b):
             return
         for old, new in ((b, a), (a, b)) if self.simpler(a, b) is a else ((a, b), (b, a)):
-            if isinstance(old, tirx.Var) and old not in set(variables(new)) and self.proves(new >= 0):
+            if isinstance(old, tirx.Var) and old not in set(variables(new)) and proves(new >= 0):
                 self.replaced = {var: substitute(dim, {old: new}) for var, dim in self.replaced.items()}
                 self.replaced[old] = new
                 self.lessons.append((equals(old, new), message))
                 return
         used = set(variables(a, b))
-        limits = [fits for fits in self._limits.values() if used.issuperset(variables(fits))][:8]
+        limits = [fits for fits in self.limits.values() if used.issuperset(variables(fits))][:8]
         if limits and self._same_given(a, b, limits):
             for fits in list(limits):
                 if self._same_given(a, b, rest := [other for other in limits if other is not fits]):
                     limits = rest
             for fits in limits:
-                self._needless_limits.append(self._limits.pop(tvm_ffi.structural_hash(fits)))
+                self.needless_limits.append(self.limits.pop(tvm_ffi.structural_hash(fits)))
                 self.lessons.append((fits, f"{message.partition(' needs ')[0]} needs {show(fits)}"))
 
     def _same_given(self, a: Dim, b: Dim, conditions: Sequence[Condition]) -> bool:
         with contextlib.ExitStack() as stack:
             for condition in conditions:
-                stack.enter_context(self._analyzer.constraint_scope(condition))
-            return self.same(self.simplify(a), self.simplify(b))
+                stack.enter_context(self.analyzer.constraint_scope(condition))
+            return same(simplify(a), simplify(b))

@@ -1,10 +1,9 @@
 """The tensors of a graph that is being imported: their types, and their contents where those are known."""
 
-import contextvars
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from tvm import relax
@@ -13,9 +12,6 @@ from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.errors import NotConstant, Unsupported, expect
 from relaxkit.frontend.onnx.symbols import Dim
 from relaxkit.frontend.onnx.tensors import MAX_RANK, NATIVE, WIDENED
-
-# The Builder that is emitting, which gives values their symbols and expressions.
-BUILDER: contextvars.ContextVar[Any] = contextvars.ContextVar("builder")
 
 # Tensors of up to this many elements are folded at import; larger ones are left to the pipeline.
 FOLD_LIMIT = 4096
@@ -35,6 +31,10 @@ def storage_type(declared: str) -> str:
     return WIDENED.get(declared, declared)
 
 
+def _operator(name: str, reflected: bool = False) -> Callable[..., "Value"]:
+    return lambda *operands: Value.emit(name, *operands[:: -1 if reflected else 1])
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor of the ONNX graph.
@@ -50,6 +50,18 @@ class Value:
     stored: relax.Expr | None = None
     declared: str | None = None
     sources: frozenset[str] = frozenset()
+
+    # `ops.elementwise`, which is written in terms of this class. As in ONNX, `/` cuts an integer's fraction.
+    emit: ClassVar[Callable[..., "Value"]]
+    __array_ufunc__ = None
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __gt__ = _operator("less"), _operator("less", True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
+    __and__, __or__, __invert__ = _operator("logical_and"), _operator("logical_or"), _operator("logical_not")
+    __neg__, __abs__, __matmul__ = _operator("negative"), _operator("abs"), _operator("matmul")
 
     @property
     def rank(self) -> int:
@@ -74,7 +86,7 @@ class Value:
 
     @property
     def expr(self) -> relax.Expr:
-        return BUILDER.get().materialize(self)
+        return sym.BUILDER.get().materialize(self)
 
     def constant(self, what: str) -> np.ndarray:
         """The contents, which a converter cannot do without."""
@@ -105,15 +117,14 @@ def described(array: Any) -> Value:
 
 def known(items: Any, dtype: str) -> Value:
     """A value from an array or list whose elements may be symbolic."""
-    symbols = BUILDER.get().symbols
     if isinstance(items, np.ndarray) and items.dtype != object:
         return constant(items, dtype)
-    flat = [symbols.simplify(item) for item in (items.flat if isinstance(items, np.ndarray) else items)]
+    flat = [sym.simplify(item) for item in (items.flat if isinstance(items, np.ndarray) else items)]
     shape = items.shape if isinstance(items, np.ndarray) else (len(flat),)
     if not any(map(sym.is_symbolic, flat)):
         return constant(np.array(flat, None if flat else dtype).astype(dtype).reshape(shape))
     array = np.fromiter(flat, object, len(flat)).reshape(shape)
-    return Value(shape, dtype, array, sources=symbols.sources_of(flat))
+    return Value(shape, dtype, array, sources=sym.BUILDER.get().symbols.sources_of(flat))
 
 
 def scalar(item: Any, dtype: str = "int64") -> Value:

@@ -23,7 +23,7 @@ def split_heads(x: Value, heads: int) -> Value:
 
 def merge_heads(x: Value) -> Value:
     batch, heads, length, size = x.shape
-    return ops.view(ops.transpose(x, [0, 2, 1, 3]), [batch, length, current().symbols.product([heads, size])])
+    return ops.view(ops.transpose(x, [0, 2, 1, 3]), [batch, length, sym.product([heads, size])])
 
 
 def after(past: Value | None, new: Value) -> Value:
@@ -44,34 +44,32 @@ def scaled_scores(query: Value, key: Value, scale: float | None) -> Value:
     key = _for_each_query_head(
         ops.conform(key, [query.shape[0], None, None, query.shape[3]], "the keys"), query.shape[1]
     )
-    scores = ops.matmul(query, ops.transpose(key, [0, 1, 3, 2]))
+    scores = query @ ops.transpose(key, [0, 1, 3, 2])
     if scale is None and sym.is_symbolic(size := query.shape[3]):
-        return ops.divide(scores, ops.sqrt(ops.add(constant(0, scores.dtype), size)))
-    return ops.multiply(scores, query.shape[3] ** -0.5 if scale is None else scale)
+        return scores / ops.sqrt(constant(0, scores.dtype) + size)
+    return scores * (query.shape[3] ** (-0.5) if scale is None else scale)
 
 
 def capped(scores: Value, softcap: float) -> Value:
     if softcap <= 0:
         return scores
-    return ops.multiply(ops.elementwise("tanh", ops.divide(scores, softcap)), softcap)
+    return ops.elementwise("tanh", scores / softcap) * softcap
 
 
 def weighted_values(weights: Value, value: Value) -> Value:
     value = ops.conform(
         ops.cast(value, weights.dtype), [weights.shape[0], None, weights.shape[3], None], "the values"
     )
-    return ops.matmul(weights, _for_each_query_head(value, weights.shape[1]))
+    return weights @ _for_each_query_head(value, weights.shape[1])
 
 
 def in_window(scores: Value, offset: Value | Dim, left: int, right: int) -> list[Value]:
     """Masks of the keys at most `left` before and `right` after each query; -1 sets no limit."""
     keys = ops.unsqueeze(ops.arange(0, scores.shape[3]), 0)
-    if isinstance(offset, Value):
-        queries = ops.add(ops.unsqueeze(ops.arange(0, scores.shape[2]), 1), offset)
-    else:
-        queries = ops.unsqueeze(ops.arange(offset, scores.shape[2]), 1)
-    masks = [ops.less_equal(keys, ops.add(queries, right) if right else queries)] if right >= 0 else []
-    return masks + ([ops.less_equal(ops.subtract(queries, left), keys)] if left >= 0 else [])
+    queries = ops.unsqueeze(ops.arange(0 if isinstance(offset, Value) else offset, scores.shape[2]), 1)
+    queries = queries + offset if isinstance(offset, Value) else queries
+    masks = [keys <= (queries + right if right else queries)] if right >= 0 else []
+    return masks + ([queries - left <= keys] if left >= 0 else [])
 
 
 def mask_bias(scores: Value, visible: list[Value], additive: Value | None) -> Value | None:
@@ -121,8 +119,8 @@ def attention(
     offset, visible = 0 if past_key is None else past_key.shape[2], []
     if lengths is not None:
         lengths = ops.view(ops.conform(lengths, [batch], "nonpad_kv_seqlen"), [batch, 1, 1, 1])
-        offset, visible = ops.subtract(lengths, queries), [ops.less(ops.arange(0, keys), lengths)]
-    if mask is not None and opset >= 24 and mask.rank and current().symbols.proves(mask.shape[-1] < keys):
+        offset, visible = lengths - queries, [ops.arange(0, keys) < lengths]
+    if mask is not None and opset >= 24 and mask.rank and sym.proves(mask.shape[-1] < keys):
         hidden = constant(False if mask.dtype == "bool" else -np.inf, mask.dtype)
         mask = padded(mask, [(0, 0)] * (mask.rank - 1) + [(0, keys - mask.shape[-1])], hidden)
     may_hide_a_row = mask is not None or lengths is not None or left_window_size >= 0
@@ -130,12 +128,9 @@ def attention(
         visible, mask = [*visible, mask], None
     visible += in_window(scores, offset, left_window_size, 0 if is_causal else right_window_size)
     bias = mask_bias(scores, visible, mask)
-    stages.append(scores if bias is None else ops.add(scores, bias))
-    stages.append(
-        ops.cast(
-            softmax(ops.cast(stages[2], "float64" if softmax_precision == 11 else scores.dtype)), scores.dtype
-        )
-    )
+    stages.append(scores if bias is None else scores + bias)
+    wide = "float64" if softmax_precision == 11 else scores.dtype
+    stages.append(ops.cast(softmax(ops.cast(stages[2], wide)), scores.dtype))
     y = weighted_values(stages[3], value)
     if bias is not None and may_hide_a_row:
         # A query that sees no key gives zeros, where softmax gives NaN.
@@ -154,8 +149,7 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     def joined(first: Value, second: Value) -> Value:
         if not interleaved:
             return ops.concat([first, second], -1)
-        pairs = ops.concat([ops.unsqueeze(first, -1), ops.unsqueeze(second, -1)], -1)
-        return ops.view(pairs, [*first.shape[:-1], 2 * half])
+        return ops.view(ops.stack([first, second], -1), [*first.shape[:-1], 2 * half])
 
     first, second = (
         [ops.window(x, 3, i, half, 2) for i in (0, 1)] if interleaved else ops.split(x, 3, [half, half])
@@ -164,7 +158,7 @@ def rotated(x: Value, cos: Value, sin: Value, interleaved: int) -> Value:
     cos, sin = (
         ops.broadcastable(ops.unsqueeze(joined(t, t), 1), x.shape, "the rotary table") for t in tables
     )
-    y = ops.add(ops.multiply(x, cos), ops.multiply(joined(ops.negative(second), first), sin))
+    y = x * cos + joined(-second, first) * sin
     return ops.concat([y, rest], 3)
 
 

@@ -84,16 +84,13 @@ def while_loop(
 ) -> list[Any]:
     limit = None
     if trips is not None:
-        (limit,) = sizes(
-            [integer(ops.minimum(ops.maximum(trips, 0), sym.MAX_SIZE), "the trip count")], "the trip count"
-        )
-    true = constant(True)
+        (limit,) = sizes([integer(ops.clamp(trips, 0, sym.MAX_SIZE), "the trip count")], "the trip count")
 
     def run(index: Dim, carried: Sequence[Any]) -> tuple[Value, list[Any], list[Value]]:
         # Some exporters declare the counter and the condition as vectors of one.
+        ranks = (len(info.type.tensor_type.shape.dim) for info in body.proto.input)
         given = [
-            ops.view(value, [1] * len(info.type.tensor_type.shape.dim))
-            for value, info in zip((scalar(index), true), body.proto.input, strict=False)
+            ops.view(x, [1] * rank) for x, rank in zip((scalar(index), constant(True)), ranks, strict=False)
         ]
         proceed, *outputs = body.run([*given, *carried])
         expect(len(outputs) >= len(carried), "the body gives too few outputs")
@@ -146,10 +143,7 @@ def scan(
     rows = [(ops.conform(x, [length, *x.shape[1:]], "each scanned input"), back) for x, back in rows]
 
     def step(index: Dim, carried: list[Value]) -> Iteration:
-        slices = [
-            ops.view(ops.window(x, 0, length - 1 - index if back else index, 1), x.shape[1:])
-            for x, back in rows
-        ]
+        slices = [ops.item(x, length - 1 - index if back else index) for x, back in rows]
         outputs = only_tensors(body.run([*carried, *slices]))
         expect(len(outputs) >= len(carried), "the body gives too few outputs")
         return Iteration(outputs[: len(carried)], outputs[len(carried) :])

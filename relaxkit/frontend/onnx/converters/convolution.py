@@ -11,12 +11,10 @@ from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
 from relaxkit.frontend.onnx.converters.registry import choice, converter
 from relaxkit.frontend.onnx.converters.shapes import padded
-from relaxkit.frontend.onnx.converters.windows import Sliding, make_window
+from relaxkit.frontend.onnx.converters.windows import Ints, Sliding, make_window
 from relaxkit.frontend.onnx.errors import expect
 from relaxkit.frontend.onnx.integers import constant_integers, sizes
 from relaxkit.frontend.onnx.values import Value, constant
-
-Ints = list[int] | None
 
 
 def _weight_shape(x: Value, weight: Value, kernel_shape: Ints, group: int) -> list[int]:
@@ -29,25 +27,22 @@ def _weight_shape(x: Value, weight: Value, kernel_shape: Ints, group: int) -> li
 
 
 def _biased(y: Value, bias: Value | None) -> Value:
-    return y if bias is None else ops.add(y, ops.per_channel(bias, y, "the bias"))
+    return y if bias is None else y + ops.per_channel(bias, y, "the bias")
 
 
-@converter("Conv")
+@converter("Conv", like=make_window)
 def conv(
     x: Value,
     weight: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
     group: int = 1,
     kernel_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **geometry: Any,
 ) -> Value:
     _, depth, *kernel = _weight_shape(x, weight, kernel_shape, group)
     x = ops.conform(x, ops.replaced(x.shape, 1, depth * group), "the input")
-    window = make_window(x, kernel, strides, dilations, pads, auto_pad)
+    window = make_window(x, kernel, **geometry)
     window.output_sizes(x.shape[2:])
     widths = window.before + window.after
     if not window.is_static:
@@ -57,26 +52,22 @@ def conv(
     return _biased(ops.apply(operator, x, weight, window.strides, widths, window.dilations, group), bias)
 
 
-@converter("ConvTranspose")
+@converter("ConvTranspose", like=make_window)
 def conv_transpose(
     x: Value,
     weight: Value,
     bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints = None,
     group: int = 1,
     kernel_shape: Ints = None,
     output_padding: Ints = None,
     output_shape: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    **geometry: Any,
 ) -> Value:
     channels, _, *kernel = _weight_shape(x, weight, kernel_shape, group)
     x = ops.conform(x, ops.replaced(x.shape, 1, channels), "the input")
-    window = make_window(
-        x, kernel, strides, dilations, pads, "VALID" if auto_pad.startswith("SAME") else auto_pad
-    )
+    window = make_window(x, kernel, auto_pad="VALID" if auto_pad.startswith("SAME") else auto_pad, **geometry)
     rank, extra = len(kernel), output_padding or [0] * len(kernel)
     expect(len(extra) == rank and min(extra) >= 0, "output_padding does not fit the input")
     whole = [
@@ -84,14 +75,10 @@ def conv_transpose(
         for n, s, k, e in zip(x.shape[2:], window.strides, window.spans, extra, strict=True)
     ]
     if output_shape or auto_pad.startswith("SAME"):
-        wanted = (
-            output_shape[-rank:]
-            if output_shape
-            else [n * s for n, s in zip(x.shape[2:], window.strides, strict=True)]
-        )
+        wanted = (output_shape or [n * s for n, s in zip(x.shape[2:], window.strides, strict=True)])[-rank:]
         for axis, (have, want) in enumerate(zip(whole, wanted, strict=True)):
-            total = current().symbols.simplify(have - want)
-            window.pad_evenly(axis, current().symbols.at_least(total, 0), auto_pad != "SAME_UPPER")
+            total = sym.simplify(have - want)
+            window.pad_evenly(axis, sym.at_least(total, 0), auto_pad != "SAME_UPPER")
             if output_shape:
                 window.after[axis] = total - window.before[axis]
 
@@ -99,26 +86,18 @@ def conv_transpose(
     widths: list[Any] = [(0, 0), (0, 0)]
     for have, want, before, after in zip(y.shape[2:], whole, window.before, window.after, strict=True):
         sizes([want - before - after], "the size of the output")
-        widths.append((-before, current().symbols.simplify(want - after - have)))
+        widths.append((-before, sym.simplify(want - after - have)))
     return _biased(padded(y, widths, constant(0, y.dtype)), bias)
 
 
-@converter("Col2Im")
-def columns_to_image(
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
+@converter("Col2Im", like=make_window)
+def columns_to_image(x: Value, image_shape: Value, block_shape: Value, **geometry: Any) -> Value:
     image, block = (
         constant_integers(image_shape, "image_shape"),
         constant_integers(block_shape, "block_shape"),
     )
     expect(x.rank == 3 and min(block) > 0, "the input must have rank 3, and the block a size")
-    window = make_window(Value((1, 1, *image), x.dtype), block, strides, dilations, pads)
+    window = make_window(Value((1, 1, *image), x.dtype), block, **geometry)
     steps, size = window.output_sizes(image), math.prod(block)
     columns = ops.reshape(x, [x.shape[0], -1, size, x.shape[2]])
     columns = ops.reshape(columns, [*columns.shape[:2], *block, *steps])
@@ -148,7 +127,7 @@ def _interleaved_phases(x: Value, weight: Value, group: int, window: Sliding) ->
     """
     rank, depth, strides = x.rank - 2, weight.shape[1], window.strides
     counts = [-(-span // stride) for span, stride in zip(window.spans, strides, strict=True)]
-    steps = [current().symbols.simplify(n + count - 1) for n, count in zip(x.shape[2:], counts, strict=True)]
+    steps = [sym.simplify(n + count - 1) for n, count in zip(x.shape[2:], counts, strict=True)]
     table, parts = _phase_weights(weight, group, strides, window.dilations, counts), []
     for runs in itertools.product(*_phase_runs(window, group)):
         part, channels = table, group * depth * math.prod(len(phases) for phases, _ in runs)

@@ -78,12 +78,12 @@ for _names, _form in _FORMS:
 
 @converter("Mean")
 def mean(*operands: Value) -> Value:
-    return ops.divide(_variadic("add", *operands), len(operands))
+    return _variadic("add", *operands) / len(operands)
 
 
 @converter("Reciprocal")
 def reciprocal(x: Value) -> Value:
-    return ops.divide(1, x)
+    return 1 / x
 
 
 @converter("Where")
@@ -122,7 +122,7 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
     choice("direction", direction, ["LEFT", "RIGHT"])
     # A processor takes the count modulo the width; ONNX shifts every bit out.
     last = np.iinfo(x.dtype).bits - 1
-    in_range = ops.logical_and(ops.less_equal(0, count), ops.less_equal(count, last))
+    in_range = (count >= 0) & (count <= last)
     shifted = ops.elementwise(f"{direction.lower()}_shift", x, ops.where(in_range, count, last))
     keeps_sign = direction == "RIGHT" and x.dtype.startswith("int")
     return shifted if keeps_sign else ops.where(in_range, shifted, 0)
@@ -130,8 +130,8 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
 
 @converter("Sign")
 def sign(x: Value) -> Value:
-    positive = ops.where(ops.less(0, x), 1, x)
-    return positive if x.dtype.startswith("uint") else ops.where(ops.less(x, 0), -1, positive)
+    positive = ops.where(x > 0, 1, x)
+    return positive if x.dtype.startswith("uint") else ops.where(x < 0, -1, positive)
 
 
 @converter("IsInf")
@@ -142,11 +142,7 @@ def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1)
 
 @converter("Clip")
 def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
-    bounds = [
-        None if bound is None else ops.view(ops.cast(ops.reshape(bound, [1]), x.dtype), ())
-        for bound in (min, max)
-    ]
-    low, high = bounds
+    low, high = (bound and ops.cast(ops.reshape(bound, ()), x.dtype) for bound in (min, max))
     if x.is_float:
         largest = np.finfo("float16" if x.declared == "float16" else x.dtype).max
         low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
@@ -156,93 +152,89 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
             return ops.apply(relax.op.clip, x, *numbers)
     # Comparisons keep a NaN in x and ignore one in a bound.
     if low is not None:
-        x = ops.where(ops.less(x, low), low, x) if x.is_float else ops.maximum(x, low)
+        x = ops.where(x < low, low, x) if x.is_float else ops.maximum(x, low)
     if high is not None:
-        x = ops.where(ops.less(high, x), high, x) if x.is_float else ops.minimum(x, high)
+        x = ops.where(high < x, high, x) if x.is_float else ops.minimum(x, high)
     return x
 
 
 @converter("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.apply(relax.op.clip, ops.add(ops.multiply(x, alpha), beta), 0.0, 1.0)
+    return ops.apply(relax.op.clip, x * alpha + beta, 0.0, 1.0)
 
 
 @converter("HardSwish")
 def hard_swish(x: Value) -> Value:
-    return ops.multiply(x, hard_sigmoid(x, alpha=1 / 6))
+    return x * hard_sigmoid(x, alpha=1 / 6)
 
 
 @converter("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(ops.less(x, 0), ops.multiply(expm1(x), alpha), x)
+    return ops.where(x < 0, expm1(x) * alpha, x)
 
 
 @converter("Selu")
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return ops.multiply(elu(x, alpha=alpha), gamma)
+    return elu(x, alpha=alpha) * gamma
 
 
 @converter("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(ops.less(alpha, x), x, 0)
+    return ops.where(x > alpha, x, 0)
 
 
 @converter("PRelu")
 def prelu(x: Value, slope: Value, *, opset: int) -> Value:
     if opset < 7 and slope.rank == 1 and x.rank > 2:
         slope = ops.view(slope, [*slope.shape, *[1] * (x.rank - 2)])
-    return ops.where(ops.less(x, 0), ops.multiply(x, slope), x)
+    return ops.where(x < 0, x * slope, x)
 
 
 @converter("Expm1")
 def expm1(x: Value) -> Value:
     # Near zero, the series keeps the digits that subtracting 1 would cancel.
     terms = 6 if x.dtype == "float32" else 11
-    series = ops.multiply(ops.polynomial(x, [1 / math.factorial(n) for n in range(terms, 0, -1)]), x)
-    return ops.where(ops.less(ops.elementwise("abs", x), 0.125), series, ops.subtract(ops.exp(x), 1))
+    series = ops.polynomial(x, [1 / math.factorial(n) for n in range(terms, 0, -1)]) * x
+    return ops.where(abs(x) < 0.125, series, ops.exp(x) - 1)
 
 
 @converter("Log1p")
 def log1p(x: Value) -> Value:
     # Near zero, the series of 2 * atanh(x / (2 + x)) keeps the digits that adding 1 would round away.
-    ratio, highest = ops.divide(x, ops.add(x, 2)), 5 if x.dtype == "float32" else 13
-    series = ops.multiply(
-        ops.polynomial(ops.multiply(ratio, ratio), [2 / n for n in range(highest, 0, -2)]), ratio
-    )
-    return ops.where(
-        ops.less(ops.elementwise("abs", x), 0.125), series, ops.elementwise("log", ops.add(x, 1))
-    )
+    ratio, highest = x / (x + 2), 5 if x.dtype == "float32" else 13
+    series = ops.polynomial(ratio * ratio, [2 / n for n in range(highest, 0, -2)]) * ratio
+    return ops.where(abs(x) < 0.125, series, ops.elementwise("log", x + 1))
 
 
 # TVM cannot vectorize its own cosh and sinh.
 @converter("Cosh")
 def cosh(x: Value) -> Value:
-    return ops.multiply(ops.add(ops.exp(x), ops.exp(ops.negative(x))), 0.5)
+    return (ops.exp(x) + ops.exp(-x)) * 0.5
 
 
 @converter("Sinh")
 def sinh(x: Value) -> Value:
-    return ops.multiply(ops.subtract(expm1(x), expm1(ops.negative(x))), 0.5)
+    return (expm1(x) - expm1(-x)) * 0.5
 
 
 @converter("Softplus")
 def softplus(x: Value) -> Value:
-    return ops.add(ops.maximum(x, 0), log1p(ops.exp(ops.negative(ops.elementwise("abs", x)))))
+    return ops.maximum(x, 0) + log1p(ops.exp(-abs(x)))
 
 
 @converter("FastGelu", domain=MICROSOFT)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return ops.apply(relax.op.nn.gelu_tanh, x if bias is None else ops.add(x, bias))
+    return ops.apply(relax.op.nn.gelu_tanh, x if bias is None else x + bias)
 
 
 @converter("BiasGelu", domain=MICROSOFT)
 def bias_gelu(x: Value, bias: Value) -> Value:
-    return ops.apply(relax.op.nn.gelu, ops.add(x, bias))
+    return ops.apply(relax.op.nn.gelu, x + bias)
 
 
 @converter("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return ops.multiply(x, ops.elementwise("sigmoid", x if alpha == 1 else ops.multiply(x, alpha)))
+    return x * ops.elementwise("sigmoid", x if alpha == 1 else x * alpha)
 
 
 def convert_to(x: Value, dtype: str) -> Value:
@@ -257,7 +249,7 @@ def convert_to(x: Value, dtype: str) -> Value:
         # Out of range, a direct conversion is undefined; other runtimes wrap around.
         x = ops.cast(x, "int32")
     elif dtype == "bool" and x.is_float:
-        x = ops.elementwise("logical_not", ops.equal(x, 0))
+        x = ~ops.equal(x, 0)
     return ops.declare(x, dtype)
 
 

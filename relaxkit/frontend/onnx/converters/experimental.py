@@ -12,29 +12,29 @@ from relaxkit.frontend.onnx.values import Value, constant
 
 @converter("Affine", standard=False)
 def affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return ops.add(ops.multiply(x, alpha), beta)
+    return x * alpha + beta
 
 
 @converter("Scale", standard=False)
 def scaled(x: Value, *, scale: float = 1.0) -> Value:
-    return ops.multiply(x, scale)
+    return x * scale
 
 
 @converter("ScaledTanh", standard=False)
 def scaled_tanh(x: Value, *, alpha: float, beta: float) -> Value:
-    return ops.multiply(ops.elementwise("tanh", ops.multiply(x, beta)), alpha)
+    return ops.elementwise("tanh", x * beta) * alpha
 
 
 @converter("ParametricSoftplus", standard=False)
 def parametric_softplus(x: Value, *, alpha: float, beta: float) -> Value:
-    return ops.multiply(softplus(ops.multiply(x, beta)), alpha)
+    return softplus(x * beta) * alpha
 
 
 @converter("ImageScaler", standard=False)
 def image_scaler(x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
     expect(x.rank >= 2, "the input must have channels")
-    y = ops.multiply(x, scale)
-    return ops.add(y, ops.per_channel(constant(bias, x.dtype), x, "the bias")) if bias else y
+    y = x * scale
+    return y + ops.per_channel(constant(bias, x.dtype), x, "the bias") if bias else y
 
 
 @converter("Crop", standard=False)

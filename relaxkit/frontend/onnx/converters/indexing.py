@@ -20,16 +20,15 @@ def _from_front(indices: Value, *extents: Dim) -> Value:
         array = indices.constant("the indices")
         if array.size:
             columns = array.reshape(-1, len(extents))
-            for low, high, size in zip(
-                columns.min(0).tolist(), columns.max(0).tolist(), extents, strict=True
-            ):
+            for column, size in zip(columns.T, extents, strict=True):
+                low, high = int(column.min()), int(column.max())
                 worst = high if high >= -low else low
                 current().require(max(high + 1, -low) <= size, f"index {worst} to be within {sym.show(size)}")
         if array.min(initial=0) >= 0:
             return ops.cast(indices, "int64")
     indices = ops.cast(indices, "int64")
     limits = extents[0] if len(extents) == 1 else known(extents, "int64")
-    return ops.where(ops.less(indices, 0), ops.add(indices, limits), indices)
+    return ops.where(indices < 0, indices + limits, indices)
 
 
 @converter("Gather")
@@ -44,7 +43,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         within = tirx.all(sym.prim(index) >= 0, sym.prim(index) < size)
         current().require(within, f"index {sym.show(index)} to be within {sym.show(size)}")
         return ops.view(ops.window(x, axis, index, 1), shape)
-    return ops.apply(relax.op.take, x, indices, axis)
+    return ops.take(x, indices, axis)
 
 
 def _require_inside(x: Value, indices: Value, axis: int) -> None:
@@ -83,7 +82,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     _require_inside(x, indices, axis)
     distinct = _from_front(_without_repeats(indices, axis), x.shape[axis])
     if _is_vector(distinct, axis) and _spans(x, indices, axis):
-        return ops.apply(relax.op.take, x, ops.view(distinct, [indices.shape[axis]]), axis)
+        return ops.take(x, ops.view(distinct, [indices.shape[axis]]), axis)
     return ops.apply(relax.op.gather_elements, x, ops.broadcast_to(distinct, indices.shape), axis)
 
 
@@ -115,7 +114,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     updates = ops.conform(updates, [*indices.shape[:-1], *x.shape[depth:]], "the updates")
     if ops.is_empty(updates.shape):
         return x
-    count = current().symbols.product(indices.shape[:-1])
+    count = sym.product(indices.shape[:-1])
     indices, updates = ops.view(indices, [count, depth]), ops.view(updates, [count, *x.shape[depth:]])
     return ops.apply(relax.op.scatter_nd, x, indices, updates, _REDUCTIONS[reduction])
 
@@ -151,7 +150,7 @@ def positions(shape: tuple[Dim, ...] | list[Dim], axis: int) -> Value:
 
 def _with_other_coordinates(indices: Value, axis: int) -> Value:
     parts = [indices if other == axis else positions(indices.shape, other) for other in range(indices.rank)]
-    return ops.concat([ops.unsqueeze(ops.broadcast_to(part, indices.shape), -1) for part in parts], -1)
+    return ops.stack([ops.broadcast_to(part, indices.shape) for part in parts], -1)
 
 
 @converter("TensorScatter")
@@ -164,8 +163,8 @@ def tensor_scatter(
     update = ops.conform(update, ops.replaced(cache.shape, axis, None), "the update")
     places = positions(update.shape, axis)
     if write_indices is not None:
-        places = ops.add(
-            places, ops.per_channel(write_indices, ops.broadcast_to(places, update.shape), "write_indices", 0)
+        places = places + ops.per_channel(
+            write_indices, ops.broadcast_to(places, update.shape), "write_indices", 0
         )
     if mode == "circular":
         places = ops.elementwise("floor_mod", places, cache.shape[axis])
@@ -176,9 +175,9 @@ def tensor_scatter(
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     axis = indices.axis(axis, 1)
     (size,) = sizes([integer(depth, "depth")], "depth")
-    off, on = (ops.view(part, ()) for part in ops.split(ops.conform(values, [2], "values"), 0, [1, 1]))
+    off, on = ops.unstack(ops.conform(values, [2], "values"), 2)
     indices = ops.unsqueeze(ops.cast(indices, "int64"), axis)
-    indices = ops.where(ops.less(indices, 0), ops.add(indices, size), indices)
+    indices = ops.where(indices < 0, indices + size, indices)
     return ops.where(ops.equal(indices, positions(ops.replaced(indices.shape, axis, size), axis)), on, off)
 
 
@@ -187,5 +186,5 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     expect({batch_axis, time_axis} == {0, 1} and x.rank >= 2, "batch_axis and time_axis must be 0 and 1")
     ends = ops.conform(lengths, [x.shape[batch_axis]], "the lengths")
     ends, times = ops.unsqueeze(ends, time_axis), positions(x.shape[:2], time_axis)
-    sources = ops.where(ops.less(times, ends), ops.subtract(ops.subtract(ends, 1), times), times)
+    sources = ops.where(times < ends, ends - 1 - times, times)
     return ops.apply(relax.op.gather_nd, x, _with_other_coordinates(sources, time_axis))

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from relaxkit.frontend.onnx import ops
-from relaxkit.frontend.onnx.builder import current
+from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.converters.reductions import reduce
 from relaxkit.frontend.onnx.converters.registry import MICROSOFT, converter
 from relaxkit.frontend.onnx.errors import expect
@@ -17,17 +17,13 @@ Term = tuple[Value, list[str]]
 
 @converter("MatMul")
 def matmul(a: Value, b: Value) -> Value:
-    return ops.matmul(a, b)
+    return a @ b
 
 
 def _scaled(x: Value, factor: float) -> Value:
     if factor == 1:
         return x
-    return (
-        ops.multiply(x, factor)
-        if x.is_float
-        else ops.cast(ops.multiply(ops.cast(x, "float64"), factor), x.dtype)
-    )
+    return x * factor if x.is_float else ops.cast(ops.cast(x, "float64") * factor, x.dtype)
 
 
 def _arranged_for_product(x: Value, transposed: int, rows_first: int) -> Value:
@@ -47,7 +43,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Value:
     a, b = _arranged_for_product(a, transA, transBatchA), _arranged_for_product(b, transB, transBatchB)
-    return _scaled(ops.matmul(a, b), alpha)
+    return _scaled(a @ b, alpha)
 
 
 @converter("Gemm")
@@ -66,7 +62,7 @@ def gemm(
     product = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
     if c is None or beta == 0:
         return product
-    return ops.add(product, _scaled(ops.broadcastable(c, product.shape, "C"), beta))
+    return product + _scaled(ops.broadcastable(c, product.shape, "C"), beta)
 
 
 @converter("Einsum")
@@ -135,8 +131,8 @@ def _contract(first: Term, second: Term, needed: set[str]) -> Term:
     row_dims, column_dims = a.shape[len(batch) : split_a], b.shape[split_b:]
 
     def matrix(x: Value, height: Any, width: Any) -> Value:
-        lead, size = x.shape[: len(batch)], current().symbols.product
+        lead, size = x.shape[: len(batch)], sym.product
         return ops.view(ops.broadcast_to(x, [*lead, *height, *width]), [*lead, size(height), size(width)])
 
-    product = ops.matmul(matrix(a, row_dims, depth), matrix(b, depth, column_dims))
+    product = matrix(a, row_dims, depth) @ matrix(b, depth, column_dims)
     return ops.view(product, [*product.shape[:-2], *row_dims, *column_dims]), batch + rows + columns

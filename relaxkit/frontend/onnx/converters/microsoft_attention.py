@@ -22,7 +22,12 @@ from relaxkit.frontend.onnx.values import Value, constant, scalar
 
 
 # is_packed_batching only lets a row be longer than the tables.
-@converter("RotaryEmbedding", domain=MICROSOFT, defaults={"is_packed_batching": ...})
+@converter(
+    "RotaryEmbedding",
+    domain=MICROSOFT,
+    like=core.rotary_embedding,
+    defaults={"is_packed_batching": ...},
+)
 def rotary_embedding(
     x: Value,
     position_ids: Value,
@@ -31,32 +36,29 @@ def rotary_embedding(
     *,
     interleaved: int = 0,
     num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
     scale: float = 1.0,
+    **width: int,
 ) -> Value:
     choice("scale", scale, [1.0])
     if x.rank == 3 and not num_heads:
         num_heads = current().static(x.shape[2] // (2 * cos.shape[-1]), "the number of heads")
     if position_ids.rank < 2:
-        position_ids = ops.add(ops.unsqueeze(ops.arange(0, x.shape[-2]), 0), ops.reshape(position_ids, ()))
-    options = {
-        "interleaved": interleaved == 1,
-        "num_heads": num_heads,
-        "rotary_embedding_dim": rotary_embedding_dim,
-    }
-    return core.rotary_embedding(x, cos, sin, position_ids, **options)
+        position_ids = ops.unsqueeze(ops.arange(0, x.shape[-2]), 0) + ops.reshape(position_ids, ())
+    return core.rotary_embedding(
+        x, cos, sin, position_ids, interleaved=interleaved == 1, num_heads=num_heads, **width
+    )
 
 
 def _between_ends(mask: Value, batch: Dim, keys: Dim) -> Value:
     """The mask has each sequence's end. If it is twice as long as the batch, their starts follow."""
     places, count = ops.arange(0, keys), mask.shape[0]
-    if current().symbols.same(count, batch):
-        return ops.less(places, ops.view(mask, [batch, 1]))
+    if sym.same(count, batch):
+        return places < ops.view(mask, [batch, 1])
     forms = (sym.equals(count, size) for size in (batch, 2 * batch, 3 * batch + 2))
     current().require(sym.any_of(*forms), "a mask with one, two or three numbers for each sequence")
     ends, last = (ops.unsqueeze(ops.window(mask, 0, at, batch), 1) for at in (0, count - batch))
     starts = ops.where(scalar(sym.equals(count, 2 * batch), "bool"), last, 0)
-    return ops.logical_and(ops.less_equal(starts, places), ops.less(places, ends))
+    return (starts <= places) & (places < ends)
 
 
 def _padding_bias(mask: Value, scores: Value, fill: float) -> Value:
@@ -68,7 +70,7 @@ def _padding_bias(mask: Value, scores: Value, fill: float) -> Value:
             current().require(start >= 0, "no more queries than keys with a mask of rank 4")
             current().require(keys <= mask.shape[axis], "a mask as long as the keys")
             mask = ops.window(mask, axis, start, count)
-    shown = _between_ends(mask, batch, keys) if mask.rank == 1 else ops.less(0, mask)
+    shown = _between_ends(mask, batch, keys) if mask.rank == 1 else mask > 0
     shown = ops.broadcastable(ops.unsqueeze(shown, *range(1, 5 - shown.rank)), scores.shape, "the mask")
     return ops.where(shown, constant(0, scores.dtype), fill)
 
@@ -80,7 +82,7 @@ def _separate(query: Value, key: Value | None, value: Value | None) -> list[Valu
         return [*parts, last]
     count = 3 - len(parts)
     packed = ops.conform(last, [None, None, None, count, None], "an input that is packed with the value")
-    shape = [*packed.shape[:2], current().symbols.product(packed.shape[2::2])]
+    shape = [*packed.shape[:2], sym.product(packed.shape[2::2])]
     return [*parts, *(ops.view(part, shape) for part in ops.split(packed, 3, [1] * count))]
 
 
@@ -98,20 +100,20 @@ def _in_shared_buffer(buffer: Value, new: Value, used: Dim, beams: Value | None)
     if beams is not None:
         width = ops.conform(beams, [None, None, room], "cache_indirection").shape[1]
         beams = ops.cast(ops.window(ops.reshape(beams, [batch, room]), 1, 0, used), "int64")
-        inside = ops.logical_and(ops.less_equal(0, beams), ops.less(beams, width))
+        inside = (beams >= 0) & (beams < width)
         builder.require_all_equal(inside, 1, "cache_indirection within the number of beams")
-        first = ops.unsqueeze(ops.multiply(ops.divide(ops.arange(0, batch), width), width), 1)
-        past = gather_elements(past, ops.broadcast_to(ops.unsqueeze(ops.add(first, beams), 1, 3), past.shape))
+        first = ops.unsqueeze(ops.arange(0, batch) / width * width, 1)
+        past = gather_elements(past, ops.broadcast_to(ops.unsqueeze(first + beams, 1, 3), past.shape))
     return core.after(past, new), present
 
 
 def _causal(scores: Value, past: Dim) -> Value:
     """Each query sees the past and as many new keys as its place. The last sees all the keys."""
     (visible,), (queries, keys) = core.in_window(scores, past, -1, 0), scores.shape[2:]
-    if current().symbols.same(past + queries, keys):
+    if sym.same(past + queries, keys):
         return visible
     is_last = ops.equal(ops.unsqueeze(ops.arange(0, queries), 1), queries - 1)
-    return ops.elementwise("logical_or", visible, is_last)
+    return visible | is_last
 
 
 @converter("MultiHeadAttention", domain=MICROSOFT)
@@ -139,7 +141,7 @@ def multi_head_attention(
     if bias is not None:
         width = parts[0].shape[-1]
         biases = ops.split(bias, 0, [width, width, bias.shape[0] - 2 * width])
-        parts = [ops.add(x, own) if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
+        parts = [x + own if x.rank == 3 else x for x, own in zip(parts, biases, strict=True)]
     query, key, value = (core.split_heads(x, num_heads) if x.rank == 3 else x for x in parts)
     if past_key and past_value and past_length:
         (past,) = sizes([integer(past_length, "past_sequence_length")], "past_sequence_length")
@@ -156,7 +158,7 @@ def multi_head_attention(
             _causal(scores, past), mask or constant(0, scores.dtype), float(np.finfo(scores.dtype).min)
         )
     for added in filter(None, (attention_bias, mask)):
-        scores = ops.add(scores, core.mask_bias(scores, [], added))
+        scores = scores + core.mask_bias(scores, [], added)
     y = core.merge_heads(core.weighted_values(softmax(scores), value))
     return [y, present_key, present_value, scores]
 
@@ -165,33 +167,23 @@ def _attend_to_projection(
     projected: Value,
     mask: Value | None,
     past: Value | None,
-    attention_bias: Value | None,
+    bias: Value | None,
     wanted: list[bool],
-    *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    qkv_hidden_sizes: list[int] | None = None,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    widths: Any,
+    options: Any,
 ) -> list[Value]:
-    query, key, value = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
-    pasts = [] if past is None else [ops.squeeze(part, 0) for part in ops.split(past, 0, [1, 1])]
+    parts = ops.split(projected, 2, widths or [projected.shape[2] // 3] * 3)
     y, *presents, _ = multi_head_attention(
-        query,
-        *(key, value, None, mask, attention_bias, *pasts),
-        num_heads=num_heads,
-        mask_filter_value=mask_filter_value,
-        scale=scale,
-        unidirectional=unidirectional,
+        parts[0], *parts[1:], *(None, mask, bias, *(ops.unstack(past, 2) if past else ())), **options
     )
-    return [y, ops.concat([ops.unsqueeze(part, 0) for part in presents], 0)] if any(wanted[1:]) else [y]
+    return [y, ops.stack(presents)] if any(wanted[1:]) else [y]
 
 
 # ONNX Runtime has these on GPUs only.
 _NOT_ON_A_CPU = {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": ...}
 
 
-@converter("Attention", domain=MICROSOFT, like=_attend_to_projection, defaults=_NOT_ON_A_CPU)
+@converter("Attention", domain=MICROSOFT, like=multi_head_attention, defaults=_NOT_ON_A_CPU)
 def projected_attention(
     x: Value,
     weights: Value,
@@ -202,13 +194,14 @@ def projected_attention(
     past_sequence_length: None = None,
     *,
     wanted: list[bool],
+    qkv_hidden_sizes: list[int] | None = None,
     **options: Any,
 ) -> list[Value]:
-    projected = ops.matmul(x, weights) if bias is None else ops.add(ops.matmul(x, weights), bias)
-    return _attend_to_projection(projected, mask, past, attention_bias, wanted, **options)
+    projected = x @ weights if bias is None else x @ weights + bias
+    return _attend_to_projection(projected, mask, past, attention_bias, wanted, qkv_hidden_sizes, options)
 
 
-@converter("QAttention", domain=MICROSOFT, like=_attend_to_projection, defaults=_NOT_ON_A_CPU)
+@converter("QAttention", domain=MICROSOFT, like=multi_head_attention, defaults=_NOT_ON_A_CPU)
 def quantized_attention(
     x: Value,
     weights: Value,
@@ -221,10 +214,11 @@ def quantized_attention(
     past: Value | None = None,
     *,
     wanted: list[bool],
+    qkv_hidden_sizes: list[int] | None = None,
     **options: Any,
 ) -> list[Value]:
     projected = matmul_integer_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    return _attend_to_projection(projected, mask, past, None, wanted, **options)
+    return _attend_to_projection(projected, mask, past, None, wanted, qkv_hidden_sizes, options)
 
 
 @converter("EmbedLayerNormalization", domain=MICROSOFT)
@@ -278,7 +272,7 @@ def _embedded(
     position_ids = position_ids and ops.broadcastable(position_ids, token_ids.shape, "position_ids")
     # Gather would count them from the end.
     lowest = ops.combine("minimum", [*filter(None, (token_ids, position_ids, segment_ids))])
-    current().require_all_equal(ops.less(lowest, 0), 0, "ids that are not negative")
+    current().require_all_equal(lowest < 0, 0, "ids that are not negative")
     ids = token_ids, position_ids or ops.arange(0, token_ids.shape[1]), segment_ids
     total = ops.combine("add", [table(own) for table, own in zip(tables, ids, strict=True) if table and own])
     if mask is None:

@@ -66,9 +66,7 @@ def matmul_n_bits(
         zeros = ops.window(_unpacked(ops.reshape(zeros, [N, -(-blocks * bits // 8)]), bits), 1, 0, blocks)
 
     def body(packed: Value, scales: Value, zeros: Value) -> list[Value]:
-        weight = ops.multiply(
-            ops.subtract(_unpacked(packed, bits), ops.unsqueeze(zeros, -1)), ops.unsqueeze(scales, -1)
-        )
+        weight = (_unpacked(packed, bits) - ops.unsqueeze(zeros, -1)) * ops.unsqueeze(scales, -1)
         return [ops.window(ops.view(weight, [N, blocks * block_size]), 1, 0, K)]
 
     if group_index is None:
@@ -79,11 +77,9 @@ def matmul_n_bits(
         current().require(group_index.rank == 1 and group_index.shape[0] >= K, "a g_idx for each input")
         groups = ops.window(group_index, 0, 0, K)
         codes = ops.window(ops.view(_unpacked(packed, bits), [N, blocks * block_size]), 1, 0, K)
-        weight = ops.multiply(
-            ops.subtract(codes, gather(zeros, groups, axis=1)), gather(scales, groups, axis=1)
-        )
-    y = ops.matmul(x, ops.transpose(weight, [1, 0]))
-    return y if bias is None else ops.add(y, bias)
+        weight = (codes - gather(zeros, groups, axis=1)) * gather(scales, groups, axis=1)
+    y = x @ ops.transpose(weight, [1, 0])
+    return y if bias is None else y + bias
 
 
 @converter("MatMulBnb4", domain=MICROSOFT, defaults={"training_mode": ...})
@@ -107,7 +103,7 @@ def matmul_bnb4(
 
     parts = ops.reshape(packed, [-(-N * K // 2)]), ops.reshape(scales, [-(-N * K // block_size)])
     weight = ops.compute("unpack_codes", [N, K], element, *parts, constant(_CODES[quant_type], scales.dtype))
-    return ops.matmul(x, ops.transpose(weight, [1, 0]) if transB else weight)
+    return x @ (ops.transpose(weight, [1, 0]) if transB else weight)
 
 
 @converter("GatherBlockQuantized", domain=MICROSOFT)

@@ -34,7 +34,7 @@ def _assume_full(expected: list[tuple[Value, Dim]]) -> bool:
     builder = current()
     given = [(item, size) for x, size in expected if x.small is not None for item in x.small.ravel().tolist()]
     if _PARTLY_FILLED in builder.symbols.stretched or any(
-        builder.symbols.proves(tirx.NE(sym.prim(item), sym.prim(size))) for item, size in given
+        sym.proves(tirx.NE(sym.prim(item), sym.prim(size))) for item, size in given
     ):
         return False
     for x, size in expected:
@@ -47,7 +47,7 @@ class _FullCache:
 
     def __init__(self, total: Dim, length: Dim) -> None:
         current().require(length <= total, "no more queries than keys")
-        self.total, self.offset = total, current().symbols.simplify(total - length)
+        self.total, self.offset = total, sym.simplify(total - length)
         self.positions = ops.unsqueeze(ops.arange(self.offset, length), 0)
 
     def updated(self, past: Value | None, new: Value) -> tuple[Value, Value]:
@@ -102,12 +102,12 @@ class _RaggedCache:
         return attended, _rows(past, new, self.capacity, self.shift, self.seam, self.stored)
 
     def visible(self, scores: Value, causal: int, reach: int) -> list[Value]:
-        start, last = (ops.unsqueeze(x, 1, 2, 3) for x in (self.start, ops.subtract(self.end, 1)))
+        start, last = (ops.unsqueeze(x, 1, 2, 3) for x in (self.start, self.end - 1))
         if not causal:
-            return [ops.less_equal(ops.arange(0, self.span), last)]
+            return [ops.arange(0, self.span) <= last]
         # A query in the padding sees what the last real one sees.
         queries = ops.unsqueeze(ops.arange(0, scores.shape[2]), 1)
-        return core.in_window(scores, ops.minimum(start, ops.subtract(last, queries)), reach, 0)
+        return core.in_window(scores, ops.minimum(start, last - queries), reach, 0)
 
     def columns(self, bias: Value) -> Value:
         """The bias has a column for each position, also for the evicted ones."""
@@ -125,40 +125,37 @@ def _ragged_cache(
     lengths: Value, counts: Value | None, total: Dim, past: Dim, length: Dim, fresh: Dim, window: int
 ) -> _RaggedCache:
     """`counts` of `length` queries are real, and `fresh` keys are new. A cache with a `window` slides."""
-    builder, symbols = current(), current().symbols
     # A cache too small for the window, such as an empty one, grows to it.
     least = window or total
-    capacity, span = sizes([symbols.select(past < least, least, past), past + length], "the cache's length")
+    capacity, span = sizes([sym.select(past < least, least, past), past + length], "the cache's length")
 
     def evicted(tokens: Value) -> Value:
         """A sliding cache that overflows drops all but the window's rows at once."""
         if not window:
             return ops.full(tokens.shape, 0, "int64")
-        rounded_up = ops.maximum(ops.subtract(tokens, window), 0)
-        return ops.subtract(rounded_up, ops.elementwise("mod", rounded_up, capacity - window + 1))
+        rounded_up = ops.maximum(tokens - window, 0)
+        return rounded_up - ops.elementwise("mod", rounded_up, capacity - window + 1)
 
     real = counts or ops.minimum(lengths, length)
-    before = ops.subtract(lengths, real)
+    before = lengths - real
     gone = evicted(before)
-    start, end = ops.subtract(before, gone), ops.subtract(lengths, gone)
+    start, end = before - gone, lengths - gone
     seam = ops.where(scalar(sym.equals(fresh, 0), "bool"), end, start)
-    bounds = (1, lengths), (lengths, total), (0, real), (real, length), (0, before), (seam, past)
-    fits = ops.combine("logical_and", [ops.less_equal(*pair) for pair in bounds])
-    need = "seqlens_k within the past and total_sequence_length" + ", and query_seqlens within it" * bool(
-        counts
-    )
-    builder.require_all_equal(fits, 1, need)
+    bounds: Any = (1, lengths), (lengths, total), (0, real), (real, length), (0, before), (seam, past)
+    fits = ops.combine("logical_and", [low <= high for low, high in bounds])
+    also = ", and query_seqlens within it" if counts else ""
+    current().require_all_equal(fits, 1, f"seqlens_k within the past and total_sequence_length{also}")
     return _RaggedCache(
         total=total,
-        positions=ops.minimum(ops.add(ops.unsqueeze(before, 1), ops.arange(0, length)), total - 1),
+        positions=ops.minimum(ops.unsqueeze(before, 1) + ops.arange(0, length), total - 1),
         span=span if window else total,
         capacity=capacity,
         evicted=gone,
         start=start,
         seam=seam,
         end=end,
-        stored=end if counts else ops.add(seam, fresh),
-        shift=ops.subtract(evicted(lengths), gone),
+        stored=end if counts else seam + fresh,
+        shift=evicted(lengths) - gone,
         slides=bool(window),
     )
 
@@ -175,7 +172,7 @@ def _given_positions(ids: Value, batch: Dim, length: Dim, is_prompt: sym.Conditi
     """The positions of a first prompt count on from the first id."""
     ids = ops.conform(ids, [batch, length], "position_ids")
     current().require(batch * length > 0, "a token")
-    counted = ops.add(ops.window(ops.window(ids, 0, 0, 1), 1, 0, 1), ops.arange(0, length))
+    counted = ops.window(ops.window(ids, 0, 0, 1), 1, 0, 1) + ops.arange(0, length)
     return ops.where(scalar(is_prompt, "bool"), counted, ids)
 
 
@@ -227,7 +224,7 @@ def group_query_attention(
     batch, length, past = query.shape[0], query.shape[2], 0 if past_key is None else past_key.shape[2]
     # A layer that borrows another's cache has no new keys.
     fresh = builder.unify(key.shape[2], value.shape[2], "the lengths of key and value")
-    if not builder.symbols.same(fresh, length):
+    if not sym.same(fresh, length):
         builder.require(
             sym.any_of(sym.equals(fresh, 0), sym.equals(fresh, length)), "a key for each query, or none"
         )
@@ -246,10 +243,9 @@ def group_query_attention(
         cache = _FullCache(past + added, length)
     else:
         (total,) = sizes([integer(total_length, "total_sequence_length")], "total_sequence_length")
-        last, counts = (
-            x and ops.cast(ops.reshape(x, [batch]), "int64") for x in (last_positions, query_lengths)
-        )
-        cache = _ragged_cache(ops.add(last, 1), counts, total, past, length, fresh, window)
+        last = ops.cast(ops.reshape(last_positions, [batch]), "int64")
+        counts = query_lengths and ops.cast(ops.reshape(query_lengths, [batch]), "int64")
+        cache = _ragged_cache(last + 1, counts, total, past, length, fresh, window)
 
     if do_rotary == 1:
         if cos is None or sin is None:
@@ -262,22 +258,20 @@ def group_query_attention(
         query = core.rotated(query, cos, sin, rotary_interleaved == 1)
         cos, sin = (ops.window(table, 1, 0, key.shape[2]) for table in (cos, sin))
         key = core.rotated(key, cos, sin, rotary_interleaved == 1)
-    (key, present_key), (value, present_value) = (
-        cache.updated(past_key, key),
-        cache.updated(past_value, value),
-    )
+    key, present_key = cache.updated(past_key, key)
+    value, present_value = cache.updated(past_value, value)
 
     scores = core.capped(core.scaled_scores(query, key, scale or None), softcap)
     visible = cache.visible(scores, causal, max(local_window_size - 1, -1))
     mask = core.mask_bias(scores, visible, bias and cache.columns(bias))
-    scores = scores if mask is None else ops.add(scores, mask)
+    scores = scores if mask is None else scores + mask
     sink = constant(0, scores.dtype) if smooth_softmax == 1 else None
     weights = _weights(scores, ops.per_channel(head_sink, scores, "head_sink") if head_sink else sink)
     y = core.weighted_values(weights, value)
     if bias and mask:
         # A query whose keys are all masked gives zeros.
         highest = ops.apply(relax.op.max, mask, [-1], True)
-        y = ops.where(ops.less_equal(highest, float(np.finfo(mask.dtype).min)), 0, y)
+        y = ops.where(highest <= float(np.finfo(mask.dtype).min), 0, y)
     if qk_output == 1 and visible:
         scores = ops.where(ops.combine("logical_and", visible), scores, 0)
     return [core.merge_heads(y), present_key, present_value, [None, scores, weights][qk_output]]

@@ -24,7 +24,7 @@ def fused_conv(
     **geometry: Any,
 ) -> Value:
     y = conv(x, weight, bias, **geometry)
-    y = y if residual is None else ops.add(y, ops.conform(residual, y.shape, "Z"))
+    y = y if residual is None else y + ops.conform(residual, y.shape, "Z")
     names = PARAMETERS.get(activation, ())
     expect(len(names) in (0, len(activation_params)), f"{activation} needs {len(names)} activation_params")
     parameters = dict(zip(names, activation_params, strict=False))

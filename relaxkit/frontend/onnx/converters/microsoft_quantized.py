@@ -1,10 +1,12 @@
 """The 8-bit operators that ONNX Runtime's quantizers and optimizer write, in terms of ONNX's own."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from relaxkit.frontend.onnx import ops
-from relaxkit.frontend.onnx.builder import current
+from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.converters.convolution import conv
 from relaxkit.frontend.onnx.converters.named_activations import activated
 from relaxkit.frontend.onnx.converters.pooling import average_pool, max_pool
@@ -57,10 +59,10 @@ def matmul_integer_to_float(
         for scale, is_early in ((a_scale, _is_scalar(a_scale)), (b_scale, _is_for_columns(b_scale, b)))
     ]
     early = [scale for scale, is_early in scales if is_early or bias is None]
-    y = ops.multiply(total, ops.combine("multiply", early)) if early else total
+    y = total * ops.combine("multiply", early) if early else total
     if bias is None:
         return y
-    return ops.combine("multiply", [ops.add(y, bias), *(scale for scale, is_early in scales if not is_early)])
+    return ops.combine("multiply", [y + bias, *(scale for scale, is_early in scales if not is_early)])
 
 
 @converter("DynamicQuantizeMatMul", domain=MICROSOFT)
@@ -90,11 +92,11 @@ def quantized_gemm(
     expect(a.rank == b.rank == 2, "A and B must be matrices")
     a, b = (ops.transpose(x, [1, 0]) if swap else x for x, swap in ((a, transA), (b, transB)))
     total = matmul_integer(a, b, a_zero, b_zero)
-    total = total if bias is None else ops.add(total, ops.broadcastable(bias, total.shape, "C"))
-    factor = ops.multiply(ops.multiply(ops.reshape(a_scale, ()), alpha), along(b_scale, b, -1))
+    total = total if bias is None else total + ops.broadcastable(bias, total.shape, "C")
+    factor = ops.reshape(a_scale, ()) * alpha * along(b_scale, b, -1)
     step = ops.reshape(y_scale or constant(1, "float32"), ())
     if y_zero is None:
-        return ops.multiply(ops.cast(total, "float32"), ops.divide(factor, step))
+        return ops.cast(total, "float32") * (factor / step)
     return requantized(total, factor, step, ops.reshape(y_zero, ()))
 
 
@@ -112,38 +114,27 @@ def max_pool_channels_last(x: Value, **geometry: Any) -> Value:
     return _in_layout(1, lambda x: max_pool(x, wanted=[True], **geometry)[0], x)
 
 
-def _in_floats(function: Callable[..., Value], operands: list[Any], scale: Value, zero: Zero) -> Value:
+def _in_floats(function: Callable[..., Value], operands: list[Any], scale: Value, zero: Zero = None) -> Value:
     """`operands` has each tensor followed by its scale and its zero point."""
     expect(operands and len(operands) % 3 == 0, "each input needs a scale and a zero point")
     y = function(*(dequantize(*operands[i : i + 3]) for i in range(0, len(operands), 3)))
     return quantize(y, scale, zero or constant(0, operands[0].dtype))
 
 
-def _binary(function: Callable[..., Value]) -> Callable[..., Value]:
-    def convert(
-        a: Value,
-        a_scale: Value,
-        a_zero: Zero,
-        b: Value,
-        b_scale: Value,
-        b_zero: Zero,
-        y_scale: Value,
-        y_zero: Zero = None,
-    ) -> Value:
-        return _in_floats(function, [a, a_scale, a_zero, b, b_scale, b_zero], y_scale, y_zero)
-
-    return convert
+def _binary(function: Callable[..., Value], *inputs: Any) -> Value:
+    """Two tensors, each with its scale and zero point, and then those of the result."""
+    return _in_floats(function, list(inputs[:6]), *inputs[6:])
 
 
-converter("QLinearAdd", domain=MICROSOFT)(_binary(ops.add))
-converter("QLinearMul", domain=MICROSOFT)(_binary(ops.multiply))
+converter("QLinearAdd", domain=MICROSOFT)(functools.partial(_binary, operator.add))
+converter("QLinearMul", domain=MICROSOFT)(functools.partial(_binary, operator.mul))
 
 
-def _unary(op_type: str) -> Callable[..., Any]:
+def _unary(op_type: str, like: Any = None) -> Callable[..., Any]:
     """Register a function of floats, whose keywords are the attributes, for 8-bit tensors."""
 
     def register(function: Callable[..., Value]) -> Callable[..., Value]:
-        @converter(op_type, domain=MICROSOFT, like=function)
+        @converter(op_type, domain=MICROSOFT, like=like or function)
         def convert(
             x: Value,
             scale: Value,
@@ -164,28 +155,18 @@ def _unary(op_type: str) -> Callable[..., Any]:
     return register
 
 
-@_unary("QLinearAveragePool")
-def _average_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Value:
+@_unary("QLinearAveragePool", like=average_pool)
+def _average_pool(x: Value, *, kernel_shape: list[int], **options: Any) -> Value:
     """Unlike AveragePool's, its padding also counts where `ceil_mode` takes a window beyond it."""
-    options: dict[str, Any] = {"auto_pad": auto_pad, "ceil_mode": ceil_mode, "pads": pads}
-    if ceil_mode and count_include_pad:
-        window = make_window(x, kernel_shape, strides, None, pads, auto_pad)
-        outputs = window.output_sizes(x.shape[2:], ceil_mode)
-        axes = zip(x.shape[2:], outputs, window.before, window.strides, kernel_shape, strict=True)
+    if options.get("ceil_mode") and options.pop("count_include_pad", 0):
+        del options["ceil_mode"]
+        window = make_window(x, kernel_shape, **options)
+        outputs = window.output_sizes(x.shape[2:], ceil_mode=1)
+        axes = zip(x.shape[2:], outputs, window.before, window.strides, window.spans, strict=True)
         widths = [(before, (count - 1) * stride + k - before - n) for n, count, before, stride, k in axes]
-        x, options = padded(x, [(0, 0), (0, 0), *widths], constant(0, x.dtype)), {}
-    return average_pool(
-        x, kernel_shape=kernel_shape, count_include_pad=count_include_pad, strides=strides, **options
-    )
+        x = padded(x, [(0, 0), (0, 0), *widths], constant(0, x.dtype))
+        options = {"strides": window.strides, "dilations": window.dilations}
+    return average_pool(x, kernel_shape=kernel_shape, **options)
 
 
 @converter("QLinearGlobalAveragePool", domain=MICROSOFT)
@@ -193,15 +174,13 @@ def global_average(
     x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value, *, channels_last: int = 0
 ) -> Value:
     axes = range(1, x.rank - 1) if channels_last else range(2, x.rank)
-    count = current().symbols.product(x.shape[axis] for axis in axes)
-    wide = "int32" if current().symbols.proves(count < 2**23) else "int64"
+    count = sym.product(x.shape[axis] for axis in axes)
+    wide = "int32" if sym.proves(count < 2**23) else "int64"
     flat = ops.view(x, [*x.shape[: axes.start], count, *x.shape[axes.stop :]])
     total = reduce("sum", ops.cast(flat, wide), [axes.start])
     total = ops.view(total, [1 if axis in axes else dim for axis, dim in enumerate(x.shape)])
-    total = ops.subtract(total, ops.multiply(ops.cast(ops.reshape(zero, ()), wide), count))
-    return quantize(
-        ops.divide(ops.multiply(ops.cast(total, scale.dtype), ops.reshape(scale, ())), count), y_scale, y_zero
-    )
+    total = total - ops.cast(ops.reshape(zero, ()), wide) * count
+    return quantize(ops.cast(total, scale.dtype) * ops.reshape(scale, ()) / count, y_scale, y_zero)
 
 
 _unary("QLinearSigmoid")(lambda x: activated(x, "Sigmoid", {}))
@@ -220,4 +199,4 @@ def concatenate(y_scale: Value, y_zero: Value, *operands: Value, axis: int) -> V
 
 @converter("QLinearWhere", domain=MICROSOFT)
 def choose(condition: Value, *operands: Value) -> Value:
-    return _in_floats(lambda a, b: ops.where(condition, a, b), list(operands[:6]), *operands[6:])
+    return _binary(lambda a, b: ops.where(condition, a, b), *operands)

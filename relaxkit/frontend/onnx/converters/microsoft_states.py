@@ -39,6 +39,6 @@ def causal_conv_with_state(
     if channels_last:
         line = ops.move_axis(ops.reshape(joined, [*joined.shape[:2], channels]), 2, 1)
     y = conv(line, weight, bias, group=channels, dilations=[dilation])
-    y = y if activation == "none" else ops.multiply(y, ops.elementwise("sigmoid", y))
+    y = y if activation == "none" else y * ops.elementwise("sigmoid", y)
     y = ops.view(ops.move_axis(y, 2, axis), x.shape)
     return [y, ops.window(joined, axis, x.shape[axis], kept)]

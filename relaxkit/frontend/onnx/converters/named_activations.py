@@ -23,5 +23,5 @@ def activated(x: Value, name: str, parameters: Mapping[str, float | None]) -> Va
     options = {key: value for key in PARAMETERS[name] if (value := parameters.get(key)) is not None}
     if name == "Celu":  # ONNX's definition of it needs a node to expand.
         alpha = options.get("alpha", 1.0)
-        return ops.where(ops.less(x, 0), ops.multiply(expm1(ops.divide(x, alpha)), alpha), x)
+        return ops.where(x < 0, expm1(x / alpha) * alpha, x)
     return CONVERTERS["", name]([x], options, 22, [True])[0]

@@ -13,12 +13,12 @@ from relaxkit.frontend.onnx.values import Value
 def _moments(x: Value, axes: list[int]) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it, and the variance."""
     mean = reduce("mean", x, axes)
-    deviation = ops.subtract(x, mean)
-    return mean, deviation, reduce("mean", ops.multiply(deviation, deviation), axes)
+    deviation = x - mean
+    return mean, deviation, reduce("mean", deviation * deviation, axes)
 
 
 def _inverse_root(variance: Value, epsilon: float) -> Value:
-    return ops.divide(1, ops.sqrt(ops.add(variance, epsilon)))
+    return 1 / ops.sqrt(variance + epsilon)
 
 
 def _parameter(value: Value | None, default: float, x: Value, axis: int) -> Value | None:
@@ -53,8 +53,8 @@ def layer_norm(
     mean, deviation, variance = _moments(x, axes)
     inverse = _inverse_root(variance, epsilon)
     if not fits_relax:
-        y = ops.multiply(ops.multiply(deviation, inverse), scale)
-        y = y if bias is None else ops.add(y, bias)
+        y = deviation * inverse * scale
+        y = y if bias is None else y + bias
     return [y, *(ops.declare(value, dtype_name(stash_type)) for value in (mean, inverse))]
 
 
@@ -64,12 +64,12 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
     axes = list(range(x.axis(axis) - x.rank, 0))
     if x.dtype == scale.dtype == "float32" and (gamma := _parameter(scale, 1, x, x.axis(axis))) is not None:
         return ops.apply(relax.op.nn.rms_norm, x, gamma, axes, epsilon)
-    normalized = ops.multiply(x, _inverse_root(reduce("mean", ops.multiply(x, x), axes), epsilon))
-    return ops.multiply(ops.cast(normalized, scale.dtype), scale)
+    normalized = x * _inverse_root(reduce("mean", x * x, axes), epsilon)
+    return ops.cast(normalized, scale.dtype) * scale
 
 
 def _with_skip(x: Value, skip: Value, bias: Value | None) -> Value:
-    return ops.add(x if bias is None else ops.add(x, bias), skip)
+    return (x if bias is None else x + bias) + skip
 
 
 @converter("SkipLayerNormalization", domain=MICROSOFT)
@@ -95,9 +95,7 @@ def skip_rms_norm(
 
 
 def _affine(x: Value, scale: Value, bias: Value) -> Value:
-    return ops.add(
-        ops.multiply(x, ops.per_channel(scale, x, "the scale")), ops.per_channel(bias, x, "the bias")
-    )
+    return x * ops.per_channel(scale, x, "the scale") + ops.per_channel(bias, x, "the bias")
 
 
 @converter("BatchNormalization")
@@ -121,27 +119,22 @@ def batch_norm(
         own_mean, _, own_variance = _moments(x, [0, *range(2, x.rank)])
         own = [ops.view(value, [x.shape[1]]) for value in (own_mean, own_variance)]
         for old, new in zip((mean, variance), own, strict=True):
-            statistics.append(
-                ops.add(ops.multiply(old, momentum), ops.multiply(ops.cast(new, old.dtype), 1 - momentum))
-            )
+            statistics.append(old * momentum + ops.cast(new, old.dtype) * (1 - momentum))
         mean, variance = own
     scale, bias, mean, variance = (ops.cast(value, x.dtype) for value in (scale, bias, mean, variance))
-    factor = ops.multiply(scale, _inverse_root(variance, epsilon))
-    return [ops.view(_affine(x, factor, ops.subtract(bias, ops.multiply(mean, factor))), shape), *statistics]
+    factor = scale * _inverse_root(variance, epsilon)
+    return [ops.view(_affine(x, factor, bias - mean * factor), shape), *statistics]
 
 
-def _standardized_groups(x: Value, groups: int, epsilon: float) -> Value:
-    expect(x.rank >= 2, "the input must have channels")
-    grouped = ops.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    _, deviation, variance = _moments(grouped, list(range(2, grouped.rank)))
-    return ops.multiply(deviation, _inverse_root(variance, epsilon))
+def _standardized(x: Value, epsilon: float) -> Value:
+    _, deviation, variance = _moments(x, list(range(2, x.rank)))
+    return deviation * _inverse_root(variance, epsilon)
 
 
 @converter("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
     expect(x.rank >= 3, "the input must have rank 3 or more")
-    _, deviation, variance = _moments(x, list(range(2, x.rank)))
-    return _affine(ops.multiply(deviation, _inverse_root(variance, epsilon)), scale, bias)
+    return _affine(_standardized(x, epsilon), scale, bias)
 
 
 @converter("GroupNormalization")
@@ -156,7 +149,9 @@ def group_norm(
     opset: int,
 ) -> Value:
     expect(num_groups > 0, "num_groups must be positive")
-    grouped = _standardized_groups(x, num_groups, epsilon)
+    expect(x.rank >= 2, "the input must have channels")
+    shape = ops.replaced(x.shape, 1, num_groups, x.shape[1] // num_groups)
+    grouped = _standardized(ops.reshape(x, shape), epsilon)
     # Before opset 21, scale and bias have an element for each group.
     if opset < 21:
         return ops.view(_affine(grouped, scale, bias), x.shape)
@@ -166,5 +161,5 @@ def group_norm(
 @converter("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     choice("p", p, [1, 2])
-    total = reduce("sum", ops.elementwise("abs", x) if p == 1 else ops.multiply(x, x), [axis])
-    return ops.where(ops.equal(total, 0), 0, ops.divide(x, total if p == 1 else ops.sqrt(total)))
+    total = reduce("sum", abs(x) if p == 1 else x * x, [axis])
+    return ops.where(ops.equal(total, 0), 0, x / (total if p == 1 else ops.sqrt(total)))

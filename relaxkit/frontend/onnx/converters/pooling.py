@@ -20,8 +20,6 @@ from relaxkit.frontend.onnx.symbols import Dim
 from relaxkit.frontend.onnx.values import Value
 from relaxkit.tir_kernels import ordering
 
-Ints = list[int] | None
-
 
 def _pooled(
     name: str, x: Value, window: Sliding, output: list[Dim], term: Callable[..., Any], *extra: Value
@@ -56,9 +54,7 @@ def _without_ceil_mode(window: Sliding, size: tuple[Dim, ...], output: list[Dim]
     after = []
     for axis, (count, stride) in enumerate(zip(output, window.strides, strict=True)):
         room = size[axis] + window.before[axis] + window.after[axis] - window.spans[axis]
-        fitting = [
-            n for n in range(min(stride, 16)) if current().symbols.same((room + n) // stride + 1, count)
-        ]
+        fitting = [n for n in range(min(stride, 16)) if sym.same((room + n) // stride + 1, count)]
         after += [window.after[axis] + n for n in fitting[:1]]
     return (
         dataclasses.replace(window, after=after)
@@ -70,24 +66,21 @@ def _without_ceil_mode(window: Sliding, size: tuple[Dim, ...], output: list[Dim]
 def _is_global(window: Sliding, size: tuple[Dim, ...], output: list[Dim]) -> bool:
     """Whether one window holds the whole input."""
     extents = zip(size, window.before, window.kernel, strict=True)
-    covers = all(current().symbols.proves(before + n <= kernel) for n, before, kernel in extents)
+    covers = all(sym.proves(before + n <= kernel) for n, before, kernel in extents)
     return covers and all(map(ops.is_one, output)) and max(window.dilations) == 1
 
 
-@converter("MaxPool")
+@converter("MaxPool", like=make_window)
 def max_pool(
     x: Value,
     *,
     kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
     storage_order: int = 0,
-    strides: Ints = None,
     wanted: list[bool],
+    **geometry: Any,
 ) -> list[Value]:
-    window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = make_window(x, kernel_shape, **geometry)
     output = window.output_sizes(x.shape[2:], ceil_mode)
 
     def largest(loops: Any, inside: Any, place: Any, index: Any, data: Any) -> Any:
@@ -120,41 +113,28 @@ def max_pool(
 def _column_major(indices: Value, size: tuple[Dim, ...]) -> Value:
     spatial: Any = 0
     for dim in reversed(size):
-        spatial = ops.add(
-            ops.elementwise("mod", indices, dim),
-            spatial if isinstance(spatial, int) else ops.multiply(spatial, dim),
+        spatial = ops.elementwise("mod", indices, dim) + (
+            spatial if isinstance(spatial, int) else spatial * dim
         )
-        indices = ops.divide(indices, dim)
-    return ops.add(ops.multiply(indices, current().symbols.product(size)), spatial)
+        indices = indices / dim
+    return indices * sym.product(size) + spatial
 
 
-@converter("AveragePool")
+@converter("AveragePool", like=make_window)
 def average_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = None,
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Value:
-    window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = make_window(x, kernel_shape, **geometry)
     output = window.output_sizes(x.shape[2:], ceil_mode)
     is_padded = not ops.same_shape(window.before + window.after, [0] * 2 * len(output))
     if _is_global(window, x.shape[2:], output) and not (count_include_pad and is_padded):
         return reduce("mean", x, range(2, x.rank))
-    count_include_pad = count_include_pad and (is_padded or max(window.dilations) > 1)
-    plain = _without_ceil_mode(window, x.shape[2:], output)
-    if plain and max(window.dilations) == 1 and (not count_include_pad or plain.after == window.after):
+    plain, is_dilated = _without_ceil_mode(window, x.shape[2:], output), max(window.dilations) > 1
+    count_include_pad = count_include_pad and (is_padded or is_dilated)
+    is_exact = plain and plain.after == window.after
+    if plain and not is_dilated and (is_exact or not count_include_pad):
         return _relax_pool("avg", x, plain, output, count_include_pad=bool(count_include_pad))
-    if (
-        count_include_pad
-        and max(window.dilations) > 1
-        and ceil_mode
-        and not (plain and plain.after == window.after)
-    ):
+    if count_include_pad and is_dilated and ceil_mode and not is_exact:
         # ONNX's operator tests count the taps beyond the padding, and ONNX Runtime does not.
         raise Unsupported("with count_include_pad and dilations, ceil_mode's last window has no agreed mean")
     counted, size = window, list(x.shape[2:])
@@ -162,23 +142,13 @@ def average_pool(
         size = [a + n + b for a, n, b in zip(window.before, size, window.after, strict=True)]
         counted = dataclasses.replace(window, before=[0] * len(size))
     counts = _window_sums(ops.full([1, 1, *size], 1, x.dtype), counted, output)
-    return ops.divide(_window_sums(x, window, output), ops.maximum(counts, 1))
+    return _window_sums(x, window, output) / ops.maximum(counts, 1)
 
 
-@converter("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = None,
-    p: float = 2,
-    pads: Ints = None,
-    strides: Ints = None,
-) -> Value:
-    window = make_window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    powers = ops.elementwise("power", ops.elementwise("abs", x), p)
+@converter("LpPool", like=make_window)
+def lp_pool(x: Value, *, kernel_shape: list[int], ceil_mode: int = 0, p: float = 2, **geometry: Any) -> Value:
+    window = make_window(x, kernel_shape, **geometry)
+    powers = ops.elementwise("power", abs(x), p)
     return ops.elementwise(
         "power", _window_sums(powers, window, window.output_sizes(x.shape[2:], ceil_mode)), 1 / p
     )
@@ -189,27 +159,19 @@ def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     expect(x.rank >= 2 and size > 0, "the input must have channels, and size be positive")
-    squares = ops.view(
-        ops.multiply(x, x), [x.shape[0], 1, x.shape[1], current().symbols.product(x.shape[2:])]
-    )
-    window = make_window(squares, [size, 1], None, None, [(size - 1) // 2, 0, size // 2, 0])
+    squares = ops.view(x * x, [x.shape[0], 1, x.shape[1], sym.product(x.shape[2:])])
+    window = make_window(squares, [size, 1], pads=[(size - 1) // 2, 0, size // 2, 0])
     sums = ops.view(_window_sums(squares, window, list(squares.shape[2:])), x.shape)
-    return ops.divide(x, ops.elementwise("power", ops.add(ops.multiply(sums, alpha / size), bias), beta))
+    return x / ops.elementwise("power", sums * (alpha / size) + bias, beta)
 
 
-@converter("MaxUnpool")
+@converter("MaxUnpool", like=make_window)
 def max_unpool(
-    x: Value,
-    indices: Value,
-    output_shape: Value | None = None,
-    *,
-    kernel_shape: list[int],
-    pads: Ints = None,
-    strides: Ints = None,
+    x: Value, indices: Value, output_shape: Value | None = None, *, kernel_shape: list[int], **geometry: Any
 ) -> Value:
-    window = make_window(x, kernel_shape, strides, None, pads)
-    geometry = zip(x.shape[2:], window.strides, window.kernel, window.before, window.after, strict=True)
-    shape = [*x.shape[:2], *((n - 1) * stride + size - a - b for n, stride, size, a, b in geometry)]
+    window = make_window(x, kernel_shape, **geometry)
+    axes = zip(x.shape[2:], window.strides, window.kernel, window.before, window.after, strict=True)
+    shape = [*x.shape[:2], *((n - 1) * stride + size - a - b for n, stride, size, a, b in axes)]
     shape = sizes(shape if output_shape is None else integers(output_shape, "output_shape"), "the shape")
     flat = [ops.reshape(value, [math.prod(x.shape)]) for value in (indices, x)]
-    return ops.view(scatter_elements(ops.full([current().symbols.product(shape)], 0, x.dtype), *flat), shape)
+    return ops.view(scatter_elements(ops.full([sym.product(shape)], 0, x.dtype), *flat), shape)

@@ -56,7 +56,7 @@ def as_symbol(x: Value, *, natural: int) -> Value:
     if x.array is not None or not natural:
         return scalar(integer(x, "the number"))
     vector = ops.view(x, [1])
-    bounded = ops.minimum(ops.maximum(vector, 0), sym.MAX_SIZE)
+    bounded = ops.clamp(vector, 0, sym.MAX_SIZE)
     current().require_all_equal(ops.equal(vector, bounded), 1, "a number that can be a size")
     return scalar(*current().read_dims(bounded))
 
@@ -79,9 +79,7 @@ def c_function(*operands: Value, function: str) -> Value:
 def wrapping_power(base: Value, exponent: Value) -> Value:
     """An int64 power by squaring. ONNX's Pow goes through floats, and loses the low bits."""
     shape = ops.broadcast_shapes(base.shape, exponent.shape)
-    flat = [
-        ops.view(ops.broadcast_to(x, shape), [current().symbols.product(shape)]) for x in (base, exponent)
-    ]
+    flat = [ops.view(ops.broadcast_to(x, shape), [sym.product(shape)]) for x in (base, exponent)]
     return ops.view(ops.apply(current().blocks.call_te, _by_squaring, *flat), shape)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 
 from relaxkit.frontend.onnx import ops
-from relaxkit.frontend.onnx.builder import current
+from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.converters.convolution import conv
 from relaxkit.frontend.onnx.converters.registry import MICROSOFT, choice, converter
 from relaxkit.frontend.onnx.errors import Unsupported, expect
@@ -33,7 +33,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     if not block_size:
         return ops.view(ops.conform(parameter, [size], what), ops.replaced([1] * x.rank, axis, size))
     expect(block_size > 0, "block_size must be positive")
-    blocks = current().symbols.simplify((size + block_size - 1) // block_size)
+    blocks = sym.simplify((size + block_size - 1) // block_size)
     parameter = ops.unsqueeze(ops.conform(parameter, ops.replaced(x.shape, axis, blocks), what), axis + 1)
     repeated = ops.broadcast_to(parameter, ops.replaced(x.shape, axis, blocks, block_size))
     return ops.window(ops.reshape(repeated, ops.replaced(x.shape, axis, blocks * block_size)), axis, 0, size)
@@ -53,7 +53,7 @@ def _relax_parameters(x: Value, scale: Value, zero: Value, axis: int) -> tuple[V
 def _saturated(x: Value, dtype: str) -> Value:
     low, high = _RANGES[dtype]
     stored = dtype if dtype[-1] in "86" else f"{dtype[:-1]}8"
-    return ops.cast(ops.minimum(ops.maximum(x, low), high), stored)
+    return ops.cast(ops.clamp(x, low, high), stored)
 
 
 @converter("QuantizeLinear")
@@ -76,8 +76,8 @@ def quantize(
     if dtype in ("int8", "uint8") and not block_size and x.rank:
         parameters = _relax_parameters(x, scale, constant(0, dtype) if zero is None else zero, axis)
         return ops.apply(relax.op.quantize, x, *parameters, dtype)
-    y = ops.elementwise("round", ops.divide(x, _spread(scale, x, axis, block_size)))
-    y = y if zero is None else ops.add(y, ops.cast(_spread(zero, x, axis, block_size), "float32"))
+    y = ops.elementwise("round", x / _spread(scale, x, axis, block_size))
+    y = y if zero is None else y + ops.cast(_spread(zero, x, axis, block_size), "float32")
     result = _saturated(y, dtype)
     result.declared = dtype
     return result
@@ -109,8 +109,8 @@ def dequantize(
             return ops.declare(_dequantized_blocks(x, scale, centre, x.axis(axis), block_size), dtype)
     if zero is not None:
         wide = "float32" if x.is_float else "int32"
-        x = ops.subtract(ops.cast(x, wide), ops.cast(_spread(zero, x, axis, block_size), wide))
-    return ops.declare(ops.multiply(ops.cast(x, "float32"), _spread(scale, x, axis, block_size)), dtype)
+        x = ops.cast(x, wide) - ops.cast(_spread(zero, x, axis, block_size), wide)
+    return ops.declare(ops.cast(x, "float32") * _spread(scale, x, axis, block_size), dtype)
 
 
 def _are_small_floats(x: Value, scale: Value, zero: Value | None) -> bool:
@@ -148,8 +148,8 @@ def _dequantized_blocks(x: Value, scale: Value, zero: Value, axis: int, block: i
 def dynamic_quantize(x: Value) -> list[Value]:
     def body(x: Value) -> list[Value]:
         low, high = ops.minimum(ops.apply(relax.op.min, x), 0), ops.maximum(ops.apply(relax.op.max, x), 0)
-        scale = ops.where(ops.equal(high, low), 1, ops.divide(ops.subtract(high, low), 255))
-        zero = _saturated(ops.elementwise("round", ops.subtract(0, ops.divide(low, scale))), "uint8")
+        scale = ops.where(ops.equal(high, low), 1, (high - low) / 255)
+        zero = _saturated(ops.elementwise("round", 0 - low / scale), "uint8")
         return [quantize(x, scale, zero), scale, zero]
 
     y, scale, zero = ops.as_one_operator("dynamic_quantize", [x], body)
@@ -162,9 +162,7 @@ def _centered(x: Value, zero: Value | None, axis: int) -> Value:
         raise Unsupported("8-bit floats are not supported")
     wide = ops.apply(relax.op.astype, x, "int32")
     zero = constant(0, x.dtype) if zero is None else along(zero, x, axis)
-    return ops.subtract(
-        wide, ops.apply(relax.op.astype, ops.broadcastable(zero, x.shape, "the zero point"), "int32")
-    )
+    return wide - ops.apply(relax.op.astype, ops.broadcastable(zero, x.shape, "the zero point"), "int32")
 
 
 def along(parameter: Value, x: Value, axis: int) -> Value:
@@ -180,13 +178,11 @@ def along(parameter: Value, x: Value, axis: int) -> Value:
 
 @converter("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return ops.matmul(_centered(a, a_zero, -2), _centered(b, b_zero, -1))
+    return _centered(a, a_zero, -2) @ _centered(b, b_zero, -1)
 
 
 def requantized(total: Value, factor: Value, y_scale: Value, y_zero: Value) -> Value:
-    return quantize(
-        ops.multiply(ops.cast(total, "float32"), ops.divide(factor, y_scale)), constant(1, "float32"), y_zero
-    )
+    return quantize(ops.cast(total, "float32") * (factor / y_scale), constant(1, "float32"), y_zero)
 
 
 @converter("QLinearMatMul")
@@ -200,7 +196,7 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero: Value,
 ) -> Value:
-    factor = ops.multiply(along(a_scale, a, -2), along(b_scale, b, -1))
+    factor = along(a_scale, a, -2) * along(b_scale, b, -1)
     return requantized(
         matmul_integer(a, b, a_zero, b_zero), factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ())
     )
@@ -227,6 +223,6 @@ def qlinear_conv(
     **geometry: Any,
 ) -> Value:
     total = conv_integer(x, weight, x_zero, weight_zero, **geometry)
-    total = total if bias is None else ops.add(total, ops.per_channel(bias, total, "the bias"))
-    factor = ops.multiply(ops.reshape(x_scale, ()), along(weight_scale, total, 1))
+    total = total if bias is None else total + ops.per_channel(bias, total, "the bias")
+    factor = ops.reshape(x_scale, ()) * along(weight_scale, total, 1)
     return requantized(total, factor, ops.reshape(y_scale, ()), ops.reshape(y_zero, ()))

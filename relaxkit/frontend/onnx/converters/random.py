@@ -13,8 +13,8 @@ from tvm import te, tirx
 from relaxkit.frontend.onnx import ops
 from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
-from relaxkit.frontend.onnx.converters.reductions import reduce, softmax
-from relaxkit.frontend.onnx.converters.registry import CONVERTERS, choice, converter
+from relaxkit.frontend.onnx.converters.reductions import reduce, running, softmax
+from relaxkit.frontend.onnx.converters.registry import choice, converter
 from relaxkit.frontend.onnx.errors import expect
 from relaxkit.frontend.onnx.symbols import Dim
 from relaxkit.frontend.onnx.tensors import dtype_name
@@ -48,16 +48,16 @@ def _uniform(shape: Sequence[Dim], dtype: str, seed: float | None, stream: int =
     choice("the type", dtype, list(_DIGITS))
     assert builder.random_state
     builder.draws += 1
-    key, call = (ops.view(part, ()) for part in ops.split(builder.random_state, 0, [1, 1]))
+    key, call = ops.unstack(builder.random_state, 2)
     if seed is not None:
         key = constant(np.float64(seed).view(np.uint64))
     for number in (call, *map(scalar, (stream if seed is not None else builder.draws, *builder.counters))):
         key = _next(key, number)
-    bits = _next(key, ops.arange(0, builder.symbols.product(shape)))
+    bits = _next(key, ops.arange(0, sym.product(shape)))
     digits = ops.cast(
         ops.elementwise("right_shift", bits, 64 - _DIGITS[dtype]), "int64" if dtype == "float64" else "int32"
     )
-    return ops.view(ops.multiply(ops.cast(digits, storage_type(dtype)), 2.0 ** -_DIGITS[dtype]), shape)
+    return ops.view(ops.cast(digits, storage_type(dtype)) * 2.0 ** (-_DIGITS[dtype]), shape)
 
 
 def _type(x: Value, dtype: int | None) -> str:
@@ -69,7 +69,7 @@ def uniform_like(
     x: Value, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0, seed: float | None = None
 ) -> Value:
     drawn = _uniform(x.shape, _type(x, dtype), seed)
-    return ops.declare(ops.add(ops.multiply(drawn, high - low), low), _type(x, dtype))
+    return ops.declare(drawn * (high - low) + low, _type(x, dtype))
 
 
 @converter("RandomNormalLike")
@@ -79,9 +79,9 @@ def normal_like(
     """Box and Muller's transform."""
     choice("the type", name := _type(x, dtype), list(_DIGITS))
     first, second = (_uniform(x.shape, storage_type(name), seed, stream) for stream in (0, 1))
-    radius = ops.sqrt(ops.multiply(ops.elementwise("log", ops.subtract(1, first)), -2))
-    drawn = ops.multiply(radius, ops.elementwise("cos", ops.multiply(second, 2 * math.pi)))
-    return ops.declare(ops.add(ops.multiply(drawn, scale), mean), name)
+    radius = ops.sqrt(ops.elementwise("log", 1 - first) * -2)
+    drawn = radius * ops.elementwise("cos", second * (2 * math.pi))
+    return ops.declare(drawn * scale + mean, name)
 
 
 def _of_shape(shape: list[int]) -> Value:
@@ -101,15 +101,15 @@ def normal(*, shape: list[int], **options: Any) -> Value:
 
 @converter("Bernoulli")
 def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
-    return ops.declare(ops.less(_uniform(x.shape, x.dtype, seed), x), _type(x, dtype))
+    return ops.declare(_uniform(x.shape, x.dtype, seed) < x, _type(x, dtype))
 
 
 @converter("Multinomial")
 def multinomial(x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
     expect(x.rank == 2 and sample_size > 0, "the input must be a matrix, and sample_size positive")
     current().require(sym.prim(x.shape[1]) > 0, "a class to choose")
-    bounds = CONVERTERS["", "CumSum"]([ops.cast(softmax(x), "float64"), scalar(1)], {}, 14, [True])[0]
+    bounds = running("cumsum", ops.cast(softmax(x), "float64"), 1)
     total = ops.window(bounds, 1, x.shape[1] - 1, 1)
-    drawn = ops.multiply(_uniform([x.shape[0], sample_size], "float64", seed), total)
-    passed = ops.less_equal(ops.unsqueeze(bounds, 1), ops.unsqueeze(drawn, 2))
+    drawn = _uniform([x.shape[0], sample_size], "float64", seed) * total
+    passed = ops.unsqueeze(bounds, 1) <= ops.unsqueeze(drawn, 2)
     return ops.declare(reduce("sum", ops.cast(passed, "int64"), [2], keep=False), dtype_name(dtype))

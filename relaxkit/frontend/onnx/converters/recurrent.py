@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,10 +33,6 @@ def _activation(name: str, parameters: dict[str, Iterator[float]], clip: float |
     return activate
 
 
-def _item(x: Value, index: Dim) -> Value:
-    return ops.view(ops.window(x, 0, index, 1), x.shape[1:])
-
-
 class _Weights:
     """(directions, outputs, inputs)."""
 
@@ -47,11 +43,11 @@ class _Weights:
         """What multiplies with `count` outputs of one direction, from `first` on."""
 
         def transposed() -> Value:
-            return ops.transpose(_item(self.tensor, index), [1, 0])
+            return ops.transpose(ops.item(self.tensor, index), [1, 0])
 
         # A constant is transposed inside the loop, where the pipeline can fold and pack it.
         ready = None if self.tensor.is_constant else transposed()
-        return lambda x, first, count: ops.matmul(x, ops.window(ready or transposed(), 1, first, count))
+        return lambda x, first, count: x @ ops.window(ready or transposed(), 1, first, count)
 
 
 class _QuantizedWeights(_Weights):
@@ -62,7 +58,7 @@ class _QuantizedWeights(_Weights):
         self.parts, self.shape = (tensor, scale, zero), (tensor.shape[0], tensor.shape[2], tensor.shape[1])
 
     def product(self, index: int) -> Callable[..., Value]:
-        return lambda x, *_: dynamic_quantize_matmul(x, *(_item(part, index) for part in self.parts))
+        return lambda x, *_: dynamic_quantize_matmul(x, *(ops.item(part, index) for part in self.parts))
 
 
 @dataclasses.dataclass
@@ -126,7 +122,7 @@ def _layer(
     ]
     if lengths is not None:
         lengths = ops.cast(ops.conform(lengths, [batch], "sequence_lens"), "int64")
-        excess = ops.subtract(lengths, ops.maximum(ops.minimum(lengths, steps), 0))
+        excess = lengths - ops.clamp(lengths, 0, steps)
         current().require_all_equal(excess, 0, "sequence_lens within the length of the input")
     names, each = activations or default_activations * count, len(default_activations)
     expect(len(names) >= each * count, f"there must be {each * count} activations")
@@ -136,10 +132,10 @@ def _layer(
     input_bias, recurrent_bias = ops.split(biases, 1, [gates * hidden] * 2)
     if is_plain:
         merged = ops.view(weights, [count * gates * hidden, weights.shape[2]])
-        projected = ops.matmul(x, ops.transpose(merged, [1, 0]))
+        projected = x @ ops.transpose(merged, [1, 0])
     else:
         projected = ops.concat([weights.product(index)(x) for index in range(count)], 2)
-    projected = ops.add(projected, ops.view(input_bias, [count * gates * hidden]))
+    projected = projected + ops.view(input_bias, [count * gates * hidden])
     projected = ops.reshape(projected, [steps, batch, count, gates, hidden])
 
     def recur(
@@ -153,15 +149,15 @@ def _layer(
                     cell, _Direction(index, weights.product(index), hidden, functions[index * each :][:each])
                 ),
                 ops.view(ops.window(projected, 2, index, 1), [*projected.shape[:2], gates * hidden]),
-                ops.view(_item(bias, index), [gates * hidden]),
-                [_item(_item(starts, state), index) for state in range(len(initial))],
+                ops.view(ops.item(bias, index), [gates * hidden]),
+                [ops.item(ops.item(starts, state), index) for state in range(len(initial))],
                 lengths and ops.unsqueeze(lengths, 1),
                 backward[index],
             )
             for index in range(count)
         ]
         outputs, *states = zip(*each_way, strict=True)
-        return [_stacked(outputs, 1), _stacked([_stacked(ways) for ways in states])]
+        return [ops.stack(outputs, 1), ops.stack([ops.stack(ways) for ways in states])]
 
     used = {tuple(name.lower() for name in names[index * each :][:each]) for index in range(count)}
     if kernel == "tanh" and used == {("relu",)}:
@@ -171,18 +167,14 @@ def _layer(
     bias = ops.view(recurrent_bias, [count, gates, hidden])
     if kernel and is_plain and x.dtype == "float32" and not ops.is_empty(projected.shape):
         ends = lengths or ops.full([batch], np.iinfo(np.int64).max, "int64")
-        operands = [projected, recurrent, bias, ends, _stacked(starts)]
+        operands = [projected, recurrent, bias, ends, ops.stack(starts)]
         outputs, finals = ops.in_function("recurrence", operands, recur, {RECURRENCE: [kernel, direction]})
     else:
-        outputs, finals = recur(projected, recurrent, bias, lengths, _stacked(starts))
+        outputs, finals = recur(projected, recurrent, bias, lengths, ops.stack(starts))
     if lengths is not None:
-        finals = ops.where(ops.less(0, ops.unsqueeze(lengths, 1)), finals, 0)
-    results = [outputs, *(_item(finals, state) for state in range(len(initial)))]
+        finals = ops.where(ops.unsqueeze(lengths, 1) > 0, finals, 0)
+    results = [outputs, *(ops.item(finals, state) for state in range(len(initial)))]
     return [ops.move_axis(result, -2, 0) for result in results] if layout else results
-
-
-def _stacked(parts: Sequence[Value], axis: int = 0) -> Value:
-    return ops.concat([ops.unsqueeze(part, axis) for part in parts], axis)
 
 
 def _steps(
@@ -198,10 +190,10 @@ def _steps(
 
     def body(step: Dim, states: list[Value]) -> Iteration:
         time = steps - 1 - step if backward else step
-        new = cell(_item(projected, time), bias, *states)
+        new = cell(ops.item(projected, time), bias, *states)
         if lengths is None:
             return Iteration(new, new[:1])
-        running = ops.less(time, lengths)
+        running = lengths > time
         return Iteration(
             [ops.where(running, *pair) for pair in zip(new, states, strict=True)],
             [ops.where(running, new[0], 0)],
@@ -222,7 +214,7 @@ def rnn(
     **options: Any,
 ) -> list[Value]:
     def cell(own: _Direction, projected: Value, bias: Value, h: Value) -> list[Value]:
-        return [own.activations[0](ops.add(ops.add(own.recur(h, 0, 1), bias), projected))]
+        return [own.activations[0](own.recur(h, 0, 1) + bias + projected)]
 
     return _layer(cell, 1, ["Tanh"], "tanh", [x, w, r, b, lengths], [h], **options)
 
@@ -242,14 +234,14 @@ def gru(
     def cell(own: _Direction, projected: Value, bias: Value, h: Value) -> list[Value]:
         squash, activate = own.activations
         inputs, count = own.gates(projected), 3 if linear_before_reset else 2
-        recurred = own.gates(ops.add(own.recur(h, 0, count), ops.window(bias, 0, 0, count * own.hidden)))
-        update, reset = (squash(ops.add(inputs[i], recurred[i])) for i in (0, 1))
+        recurred = own.gates(own.recur(h, 0, count) + ops.window(bias, 0, 0, count * own.hidden))
+        update, reset = (squash(inputs[i] + recurred[i]) for i in (0, 1))
         if linear_before_reset:
-            memory = ops.multiply(reset, recurred[2])
+            memory = reset * recurred[2]
         else:
-            memory = ops.add(own.recur(ops.multiply(reset, h), 2, 1), own.gates(bias)[2])
-        candidate = activate(ops.add(inputs[2], memory))
-        return [ops.add(ops.multiply(ops.subtract(1, update), candidate), ops.multiply(update, h))]
+            memory = own.recur(reset * h, 2, 1) + own.gates(bias)[2]
+        candidate = activate(inputs[2] + memory)
+        return [(1 - update) * candidate + update * h]
 
     kernel = "gru_after" if linear_before_reset else "gru"
     return _layer(cell, 3, ["Sigmoid", "Tanh"], kernel, [x, w, r, b, lengths], [h], **options)
@@ -271,18 +263,18 @@ def lstm(
 ) -> list[Value]:
     def cell(own: _Direction, projected: Value, bias: Value, h: Value, c: Value) -> list[Value]:
         squash, activate, activate_output = own.activations
-        gates = own.gates(ops.add(ops.add(own.recur(h, 0, 4), bias), projected))
+        gates = own.gates(own.recur(h, 0, 4) + bias + projected)
 
         def gate(index: int, memory: Value) -> Value:
             if peepholes is None:
                 return squash(gates[index])
-            weights = _item(ops.conform(peepholes, [r.shape[0], 3 * own.hidden], "P"), own.index)
-            return squash(ops.add(gates[index], ops.multiply(own.gates(weights)[index], memory)))
+            weights = ops.item(ops.conform(peepholes, [r.shape[0], 3 * own.hidden], "P"), own.index)
+            return squash(gates[index] + own.gates(weights)[index] * memory)
 
         admit = gate(0, c)
-        keep = ops.subtract(1, admit) if input_forget else gate(2, c)
-        c = ops.add(ops.multiply(keep, c), ops.multiply(admit, activate(gates[3])))
-        return [ops.multiply(gate(1, c), activate_output(c, clipped=False)), c]
+        keep = 1 - admit if input_forget else gate(2, c)
+        c = keep * c + admit * activate(gates[3])
+        return [gate(1, c) * activate_output(c, clipped=False), c]
 
     kernel = None if peepholes or input_forget else "lstm"
     return _layer(cell, 4, ["Sigmoid", "Tanh", "Tanh"], kernel, [x, w, r, b, lengths], [h, c], **options)

@@ -8,6 +8,7 @@ import numpy as np
 from tvm import relax
 
 from relaxkit.frontend.onnx import ops
+from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
 from relaxkit.frontend.onnx.converters.elementwise import log1p
 from relaxkit.frontend.onnx.converters.indexing import positions
@@ -39,8 +40,8 @@ def reduce(name: str, x: Value, axes: Sequence[int], keep: bool = True) -> Value
     if x.dtype == "bool":
         return ops.cast(ops.minimum(reduce(name, ops.cast(x, "uint8"), axes, keep), 1), "bool")
     if name == "mean" and not x.is_float:
-        count = current().symbols.at_least(current().symbols.product(x.shape[axis] for axis in axes), 1)
-        return ops.cast(ops.divide(reduce("sum", ops.cast(x, "int64"), axes, keep), count), x.dtype)
+        count = sym.at_least(sym.product(x.shape[axis] for axis in axes), 1)
+        return ops.cast(reduce("sum", ops.cast(x, "int64"), axes, keep) / count, x.dtype)
     if ops.is_empty(x.shape):
         start = {"sum": 0, "prod": 1, "mean": np.nan}.get(name, extreme(x.dtype, name == "min"))
         return ops.full(shape, start, x.dtype)
@@ -62,20 +63,20 @@ def _as_float(function: Callable[..., Value]) -> Callable[..., Value]:
 
 
 def _sum_square(x: Value, axes: Sequence[int], keep: bool) -> Value:
-    return reduce("sum", ops.multiply(x, x), axes, keep)
+    return reduce("sum", x * x, axes, keep)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int], keep: bool) -> Value:
     top = reduce("max", x, axes)
-    top = ops.where(ops.less(ops.elementwise("abs", top), np.inf), top, 0)
-    result = ops.add(ops.elementwise("log", reduce("sum", ops.exp(ops.subtract(x, top)), axes)), top)
+    top = ops.where(abs(top) < np.inf, top, 0)
+    result = ops.elementwise("log", reduce("sum", ops.exp(x - top), axes)) + top
     return result if keep else ops.squeeze(result, *axes)
 
 
 _REDUCERS: dict[str, Callable[..., Value]] = {
     **{f"Reduce{name.title()}": functools.partial(reduce, name) for name in (*_PAIRWISE, "mean")},
     "ReduceSumSquare": _sum_square,
-    "ReduceL1": lambda x, axes, keep: reduce("sum", ops.elementwise("abs", x), axes, keep),
+    "ReduceL1": lambda x, axes, keep: reduce("sum", abs(x), axes, keep),
     "ReduceL2": _as_float(lambda x, axes, keep: ops.sqrt(_sum_square(x, axes, keep))),
     "ReduceLogSum": _as_float(lambda x, axes, keep: ops.elementwise("log", reduce("sum", x, axes, keep))),
     "ReduceLogSumExp": _as_float(_log_sum_exp),
@@ -102,7 +103,7 @@ def _arg_extreme(
     current().require(size > 0, "at least one element to choose from")
     if select_last_index:
         first = _arg_extreme(name, ops.flip(x, axis), axis=axis, keepdims=keepdims)
-        return ops.subtract(size - 1, first)
+        return size - 1 - first
     return ops.cast(ops.apply(getattr(relax.op, name), x, axis, bool(keepdims)), "int64")
 
 
@@ -112,18 +113,17 @@ converter("ArgMax")(functools.partial(_arg_extreme, "argmax"))
 converter("ArgMin")(functools.partial(_arg_extreme, "argmin"))
 
 
-def _running(name: str, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    (along,) = map(x.axis, constant_integers(axis, "the axis"))
+def running(name: str, x: Value, axis: Value | int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    (along,) = map(x.axis, [axis] if isinstance(axis, int) else constant_integers(axis, "the axis"))
     if x.small is not None and x.is_constant and not exclusive and not reverse:
         return known(getattr(np, name)(x.small, along), x.dtype)
-    result = ops.apply(
-        getattr(relax.op, name), ops.flip(x, along) if reverse else x, along, x.dtype, bool(exclusive)
-    )
-    return ops.flip(result, along) if reverse else result
+    x = ops.flip(x, along) if reverse else x
+    totals = ops.apply(getattr(relax.op, name), x, along, x.dtype, bool(exclusive))
+    return ops.flip(totals, along) if reverse else totals
 
 
-converter("CumSum")(functools.partial(_running, "cumsum"))
-converter("CumProd")(functools.partial(_running, "cumprod"))
+converter("CumSum")(functools.partial(running, "cumsum"))
+converter("CumProd")(functools.partial(running, "cumprod"))
 
 
 def softmax(x: Value, axis: int = -1) -> Value:
@@ -132,8 +132,8 @@ def softmax(x: Value, axis: int = -1) -> Value:
 
 def _log_softmax(x: Value, axis: int) -> Value:
     def body(x: Value) -> list[Value]:
-        shifted = ops.subtract(x, reduce("max", x, [axis]))
-        return [ops.subtract(shifted, _log_of_sum(ops.exp(shifted), [axis]))]
+        shifted = x - reduce("max", x, [axis])
+        return [shifted - _log_of_sum(ops.exp(shifted), [axis])]
 
     is_plain = x.axis(axis) == x.rank - 1 and not x.is_constant and not ops.is_empty(x.shape)
     return (ops.as_one_operator("log_softmax_of_rows", [x], body) if is_plain else body(x))[0]
@@ -147,8 +147,8 @@ def _log_of_sum(terms: Value, axes: Sequence[int]) -> Value:
         reduce("sum", ops.cast(is_top, terms.dtype), axes),
         reduce("sum", ops.where(is_top, 0, terms), axes),
     )
-    others = ops.add(ops.subtract(ties, 1), ops.where(ops.less(0, rest), ops.divide(rest, top), 0))
-    return ops.add(ops.elementwise("log", top), log1p(ops.maximum(others, 0)))
+    others = ties - 1 + ops.where(rest > 0, rest / top, 0)
+    return ops.elementwise("log", top) + log1p(ops.maximum(others, 0))
 
 
 @converter("Log")

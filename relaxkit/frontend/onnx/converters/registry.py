@@ -51,7 +51,8 @@ class Converter:
         self.variadic = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self.special = {p.name for p in parameters if p.name in ("opset", "wanted") and p.default is p.empty}
         self.keywords = {p.name for p in parameters if p.kind == p.KEYWORD_ONLY} - self.special
-        self.attributes = {*self.keywords, *self.former_attributes, *passed_on, *self.defaults}
+        self.keywords |= set(passed_on)
+        self.attributes = {*self.keywords, *self.former_attributes, *self.defaults}
 
     def _handles(self, name: str, value: Any) -> bool:
         return name in self.attributes and self.defaults.get(name, ...) in (..., value)
@@ -112,13 +113,12 @@ def converter(
     """
 
     def register(function: Function) -> Function:
-        for op_type in op_types:
-            CONVERTERS[domain, op_type] = Converter(
-                function,
-                standard and not domain,
-                Converter(like, standard).keywords if like else (),
-                defaults,
-            )
+        # A converter may itself pass attributes on.
+        inner = like and (
+            next((c for c in CONVERTERS.values() if c.function is like), None) or Converter(like, standard)
+        )
+        made = Converter(function, standard and not domain, inner.keywords if inner else (), defaults)
+        CONVERTERS.update({(domain, op_type): made for op_type in op_types})
         return function
 
     return register

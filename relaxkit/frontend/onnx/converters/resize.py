@@ -36,24 +36,24 @@ class _Axis:
         """Where each output lies in the input. Computed so, ties round as in ONNX Runtime."""
         size, new_size = _real(self.size), _real(self.new_size)
         at = ops.cast(ops.arange(0, self.new_size), "float32")
-        last, steps = ops.subtract(size, 1), ops.maximum(ops.subtract(new_size, 1), 1)
+        last, steps = size - 1, ops.maximum(new_size - 1, 1)
         if mapping == "asymmetric":
-            return ops.divide(at, self.scale)
+            return at / self.scale
         if mapping == "align_corners":
-            return ops.divide(ops.multiply(at, last), steps)
+            return at * last / steps
         if mapping == "tf_crop_and_resize":
             start, end = self.region
-            spread = ops.divide(ops.multiply(ops.multiply(at, ops.subtract(end, start)), last), steps)
-            middle = ops.multiply(ops.multiply(ops.add(start, end), 0.5), last)
-            return ops.where(ops.less(1, new_size), ops.add(ops.multiply(start, last), spread), middle)
-        centres = ops.divide(ops.add(at, 0.5), self.scale)
+            spread = at * (end - start) * last / steps
+            middle = (start + end) * 0.5 * last
+            return ops.where(new_size > 1, start * last + spread, middle)
+        centres = (at + 0.5) / self.scale
         if mapping == "tf_half_pixel_for_nn":
             return centres
         if mapping == "half_pixel_symmetric":
-            kept = ops.divide(new_size, ops.multiply(self.scale, size))
-            centres = ops.add(ops.multiply(ops.divide(size, 2), ops.subtract(1, kept)), centres)
-        centres = ops.subtract(centres, 0.5)
-        return ops.where(ops.less(1, new_size), centres, 0) if mapping == "pytorch_half_pixel" else centres
+            kept = new_size / (self.scale * size)
+            centres = size / 2 * (1 - kept) + centres
+        centres = centres - 0.5
+        return ops.where(new_size > 1, centres, 0) if mapping == "pytorch_half_pixel" else centres
 
     def gathered(self, x: Value, places: Value) -> Value:
         return ops.apply(relax.op.take, x, ops.cast(places, "int64"), self.axis, mode="clip")
@@ -69,9 +69,9 @@ def _real(dim: Dim) -> Value:
 
 def _nearest(sources: Value, rounding: str) -> Value:
     if rounding == "round_prefer_floor":
-        return ops.elementwise("ceil", ops.subtract(sources, 0.5))
+        return ops.elementwise("ceil", sources - 0.5)
     if rounding == "round_prefer_ceil":
-        return ops.elementwise("floor", ops.add(sources, 0.5))
+        return ops.elementwise("floor", sources + 0.5)
     return ops.elementwise(rounding, sources)
 
 
@@ -81,7 +81,7 @@ def cubic_weights(distance: Value, a: float) -> Value:
         ops.polynomial(distance, [a + 2, -(a + 3), 0, 1]),
         ops.polynomial(distance, [a, -5 * a, 8 * a, -4 * a]),
     )
-    return ops.where(ops.less_equal(distance, 1), inner, ops.where(ops.less(distance, 2), outer, 0))
+    return ops.where(distance <= 1, inner, ops.where(distance < 2, outer, 0))
 
 
 def _interpolated(
@@ -89,25 +89,21 @@ def _interpolated(
 ) -> Value:
     radius, sharpness = 1 if cubic is None else 2, ops.minimum(axis.scale, 1) if antialias else None
     if sharpness is not None:
-        reach = ops.elementwise("ceil", ops.divide(radius, ops.maximum(sharpness, 2.0**-24)))
+        reach = ops.elementwise("ceil", radius / ops.maximum(sharpness, 2.0**-24))
         (radius,) = as_sizes([integer(reach, "the filter's width")], "the filter's width")
     sources = ops.unsqueeze(sources, 1)
-    places = ops.add(
-        ops.elementwise("floor", sources), ops.cast(ops.arange(1 - radius, 2 * radius), "float32")
-    )
-    distance = ops.elementwise("abs", ops.subtract(places, sources))
-    distance = distance if sharpness is None else ops.multiply(distance, sharpness)
-    weights = ops.maximum(ops.subtract(1, distance), 0) if cubic is None else cubic_weights(distance, cubic)
+    places = ops.elementwise("floor", sources) + ops.cast(ops.arange(1 - radius, 2 * radius), "float32")
+    distance = abs(places - sources)
+    distance = distance if sharpness is None else distance * sharpness
+    weights = ops.maximum(1 - distance, 0) if cubic is None else cubic_weights(distance, cubic)
     if exclude:
-        weights = ops.where(
-            ops.logical_and(ops.less_equal(0, places), ops.less(places, axis.size)), weights, 0
-        )
+        weights = ops.where((places >= 0) & (places < axis.size), weights, 0)
     if exclude or antialias:
         total = reduce("sum", weights, [1])
-        weights = ops.divide(weights, ops.where(ops.equal(total, 0), 1, total))
+        weights = weights / ops.where(ops.equal(total, 0), 1, total)
     weights = ops.cast(weights, x.dtype)
     if sym.is_symbolic(radius) or 2 * radius > _MOST_UNROLLED:
-        within = ops.cast(ops.maximum(ops.minimum(places, axis.size - 1), 0), "int32")
+        within = ops.cast(ops.clamp(places, 0, axis.size - 1), "int32")
         shape = ops.replaced(x.shape, axis.axis, axis.new_size)
         return ops.compute("filter", shape, functools.partial(_filtered, axis.axis), x, within, weights)
     columns = [[_column(table, i) for i in range(2 * radius)] for table in (places, weights)]
@@ -129,15 +125,15 @@ def weighted(sample: Any, weight: Any) -> Any:
 def _weighted(x: Value, axis: _Axis, weights: Value) -> Value:
     weights = axis.along(weights, x)
     if weights.is_constant and weights.constant("the weights").all():
-        return ops.multiply(x, weights)
-    return ops.where(ops.equal(weights, 0), 0, ops.multiply(x, weights))
+        return x * weights
+    return ops.where(ops.equal(weights, 0), 0, x * weights)
 
 
 def _column(table: Value, index: int) -> Value:
     """Not a slice and a squeeze: TVM fuses nothing across a reshape."""
     if table.is_constant:
         return constant(table.constant("the table")[:, index], table.dtype)
-    return ops.apply(relax.op.take, table, constant(index, "int64"), 1)
+    return ops.take(table, constant(index, "int64"), 1)
 
 
 def _given(value: Value | None) -> Value | None:
@@ -154,21 +150,19 @@ def _targets(
         factors = [constant(factor, "float32") for factor in scales.constant("the scales").reshape(-1)]
         expect(len(factors) == len(old), f"there must be {len(old)} scales")
         expect(all(0 < factor.constant("a scale") < 2**24 for factor in factors), "scales must be positive")
-        return [
-            integer(ops.multiply(_real(n), f), "a size") for n, f in zip(old, factors, strict=True)
-        ], factors
+        return [integer(_real(n) * f, "a size") for n, f in zip(old, factors, strict=True)], factors
     if sizes is None:
         raise Unsupported("scales or sizes must be given")
     new = as_sizes(integers(sizes, "the sizes"), "the sizes")
     expect(len(new) == len(old), f"there must be {len(old)} sizes")
     factors = [
-        constant(1, "float32") if sym.identical(a, b) else ops.divide(_real(a), ops.maximum(_real(b), 1))
+        constant(1, "float32") if sym.identical(a, b) else _real(a) / ops.maximum(_real(b), 1)
         for a, b in zip(new, old, strict=True)
     ]
     if policy == "stretch":
         return new, factors
     factor = ops.combine("minimum" if policy == "not_larger" else "maximum", factors)
-    return [integer(ops.add(ops.multiply(_real(n), factor), 0.5), "a size") for n in old], [factor] * len(old)
+    return [integer(_real(n) * factor + 0.5, "a size") for n in old], [factor] * len(old)
 
 
 @converter("Resize")
@@ -206,11 +200,11 @@ def resize(
     if crops:
         roi = _given(roi) or constant(np.repeat([0, 1], len(along)), "float32")
         roi = ops.cast(ops.conform(roi, [2 * len(along)], "roi"), "float32")
-        corners = [ops.view(part, ()) for part in ops.split(roi, 0, [1] * 2 * len(along))]
+        corners = ops.unstack(roi, 2 * len(along))
 
     outside = []
     new = as_sizes(new, "the sizes")
-    shrinks = [current().symbols.proves(a < b) for a, b in zip(new, old, strict=True)]
+    shrinks = [sym.proves(a < b) for a, b in zip(new, old, strict=True)]
     # The innermost axis is gathered element by element, so it goes when there are fewest rows.
     for i in sorted(range(len(new)), key=lambda i: (0, along[i]) if shrinks[i] else (1, -along[i])):
         new_size = new[i]
@@ -220,7 +214,7 @@ def resize(
         current().require(sym.any_of(axis.size > 0, new_size < 1), "elements to resize")
         sources = axis.sources(mapping)
         if crops:
-            beyond = ops.elementwise("logical_or", ops.less(sources, 0), ops.less(axis.size - 1, sources))
+            beyond = (sources < 0) | (sources > axis.size - 1)
             outside.append(axis.along(beyond, x))
         if mode != "nearest":
             x = _interpolated(
@@ -229,7 +223,7 @@ def resize(
         elif opset >= 11:
             x = axis.gathered(x, _nearest(sources, nearest_mode))
         else:
-            x = axis.gathered(x, ops.where(ops.less(axis.scale, 1), _nearest(sources, "ceil"), sources))
+            x = axis.gathered(x, ops.where(axis.scale < 1, _nearest(sources, "ceil"), sources))
     return ops.where(ops.combine("logical_or", outside), extrapolation_value, x) if outside else x
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import te, tirx
 
 from relaxkit.frontend.onnx import ops
+from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
 from relaxkit.frontend.onnx.converters.reductions import reduce
 from relaxkit.frontend.onnx.converters.registry import choice, converter
@@ -23,37 +24,37 @@ _MOST_SAMPLES = 2**16
 
 
 def _finite(x: Value) -> Value:
-    return ops.where(ops.less(-_FAR, x), ops.minimum(x, _FAR), -_FAR)
+    return ops.where(x > -_FAR, ops.minimum(x, _FAR), -_FAR)
 
 
 def _reflected(at: Value, size: Dim, align_corners: int) -> Value:
     low = 0.0 if align_corners else -0.5
-    span = ops.maximum(ops.add(constant(-align_corners, at.dtype), size), 1e-30)
-    period, at = ops.multiply(span, 2), ops.elementwise("abs", ops.subtract(at, low))
-    at = ops.subtract(at, ops.multiply(ops.elementwise("floor", ops.divide(at, period)), period))
-    return _finite(ops.add(ops.minimum(at, ops.subtract(period, at)), low))
+    span = ops.maximum(constant(-align_corners, at.dtype) + size, 1e-30)
+    period, at = span * 2, abs(at - low)
+    at = at - ops.elementwise("floor", at / period) * period
+    return _finite(ops.minimum(at, period - at) + low)
 
 
 def _taps(grid: Value, size: Dim, mode: str, padding: str, align_corners: int) -> list[tuple[Value, Value]]:
     """The indices and weights of the neighbours along one axis, for coordinates from -1 to 1."""
-    scaled = ops.multiply(ops.add(grid, 1), size - align_corners)
-    at = _finite(ops.divide(scaled if align_corners else ops.subtract(scaled, 1), 2))
+    scaled = (grid + 1) * (size - align_corners)
+    at = _finite((scaled if align_corners else scaled - 1) / 2)
     if mode == "nearest":
         at = _reflected(at, size, align_corners) if padding == "reflection" else at
         taps = [(ops.elementwise("round", at), ops.full(at.shape, 1, at.dtype))]
     else:
         below, taps = ops.elementwise("floor", at), []
         for step in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
-            distance = ops.elementwise("abs", ops.subtract(ops.subtract(at, below), step))
-            weight = ops.subtract(1, distance) if mode == "linear" else cubic_weights(distance, -0.75)
-            taps.append((ops.add(below, step), weight))
+            distance = abs(at - below - step)
+            weight = 1 - distance if mode == "linear" else cubic_weights(distance, -0.75)
+            taps.append((below + step, weight))
     if padding == "reflection":
         taps = [
             (ops.elementwise("round", _reflected(place, size, align_corners)), weight)
             for place, weight in taps
         ]
     if padding != "zeros":
-        taps = [(ops.maximum(ops.minimum(place, size - 1), 0), weight) for place, weight in taps]
+        taps = [(ops.clamp(place, 0, size - 1), weight) for place, weight in taps]
     return [(ops.cast(place, "int64"), weight) for place, weight in taps]
 
 
@@ -67,22 +68,16 @@ def grid_sample(
     choice("the number of spatial axes", rank, [1, 2, 3])
     if not x.is_float:
         raise Unsupported(f"sampling {x.dtype} is not supported")
-    current().require(current().symbols.product(x.shape[2:]) > 0, "an image to sample")
+    current().require(sym.product(x.shape[2:]) > 0, "an image to sample")
     grid = ops.conform(ops.cast(grid, x.dtype), [x.shape[0], *[None] * rank, rank], "the grid")
-    coordinates = [ops.squeeze(part, -1) for part in reversed(ops.split(grid, rank + 1, [1] * rank))]
-    axes = [
-        _taps(at, n, mode, padding_mode, int(bool(align_corners)))
-        for at, n in zip(coordinates, x.shape[2:], strict=True)
-    ]
+    coordinates = zip(ops.unstack(grid, rank, -1)[::-1], x.shape[2:], strict=True)
+    axes = [_taps(at, n, mode, padding_mode, int(bool(align_corners))) for at, n in coordinates]
     corners = []
     for taps in itertools.product(*axes):
         pixel, weight = constant(0, "int64"), ops.combine("multiply", [weight for _, weight in taps])
         for (place, _), size in zip(taps, x.shape[2:], strict=True):
-            within = ops.maximum(ops.minimum(place, size - 1), 0)
-            pixel, weight = (
-                ops.add(ops.multiply(pixel, size), within),
-                ops.where(ops.equal(place, within), weight, 0),
-            )
+            within = ops.clamp(place, 0, size - 1)
+            pixel, weight = pixel * size + within, ops.where(ops.equal(place, within), weight, 0)
         corners.append([pixel, weight])
 
     def element(index: list[Any], data: Any, corners: list[Any]) -> Any:
@@ -92,7 +87,7 @@ def grid_sample(
         )
         return functools.reduce(operator.add, terms)
 
-    pixels = ops.move_axis(ops.view(x, [*x.shape[:2], current().symbols.product(x.shape[2:])]), 1, -1)
+    pixels = ops.move_axis(ops.view(x, [*x.shape[:2], sym.product(x.shape[2:])]), 1, -1)
     return ops.move_axis(
         ops.compute("grid_sample", [*grid.shape[:-1], x.shape[1]], element, pixels, corners), -1, 1
     )
@@ -102,7 +97,7 @@ def _bin_samples(
     start: Value, end: Value, bins: int, size: Dim, ratio: int, least: float
 ) -> tuple[list[Value], Value]:
     """For one axis, tables of (regions, bins, samples), and how many samples each region has in a bin."""
-    step = ops.divide(ops.maximum(ops.subtract(end, start), least), bins)
+    step = ops.maximum(end - start, least) / bins
     count = (
         ops.full(step.shape, ratio, step.dtype)
         if ratio
@@ -112,14 +107,14 @@ def _bin_samples(
     (most,) = sizes([most], "the number of samples")
     current().require(most <= _MOST_SAMPLES, "regions of a size that can be sampled")
     sample, bin_ = (ops.cast(ops.arange(0, n), step.dtype) for n in (most, bins))
-    corner = ops.add(start, ops.multiply(ops.unsqueeze(bin_, 1), step))
-    at = _finite(ops.add(corner, ops.divide(ops.multiply(ops.add(sample, 0.5), step), ops.maximum(count, 1))))
-    inside = ops.cast(ops.logical_and(ops.less_equal(-1, at), ops.less_equal(at, size)), at.dtype)
-    at = ops.maximum(ops.minimum(at, size - 1), 0)
+    corner = start + ops.unsqueeze(bin_, 1) * step
+    at = _finite(corner + (sample + 0.5) * step / ops.maximum(count, 1))
+    inside = ops.cast((at >= -1) & (at <= size), at.dtype)
+    at = ops.clamp(at, 0, size - 1)
     low = ops.minimum(ops.cast(at, "int64"), size - 1)
-    fraction = ops.subtract(at, ops.cast(low, at.dtype))
-    weights = [ops.multiply(weight, inside) for weight in (ops.subtract(1, fraction), fraction)]
-    return [low, ops.minimum(ops.add(low, 1), size - 1), *weights], ops.view(count, count.shape[:1])
+    fraction = at - ops.cast(low, at.dtype)
+    weights = [weight * inside for weight in (1 - fraction, fraction)]
+    return [low, ops.minimum(low + 1, size - 1), *weights], ops.view(count, count.shape[:1])
 
 
 @converter("RoiAlign")
@@ -143,13 +138,13 @@ def roi_align(
     expect(
         x.rank == 4 and min(output_height, output_width) > 0 and sampling_ratio >= 0, "a size is out of range"
     )
-    current().require(current().symbols.product([x.shape[0], *x.shape[2:]]) > 0, "an image to sample")
+    current().require(sym.product([x.shape[0], *x.shape[2:]]) > 0, "an image to sample")
     regions = ops.conform(regions, [None, 4], "the regions")
     count, centred = regions.shape[0], opset >= 16 and coordinate_transformation_mode == "half_pixel"
     images = ops.conform(images, [count], "batch_indices")
-    clamped = ops.maximum(ops.minimum(images, x.shape[0] - 1), 0)
-    current().require_all_equal(ops.subtract(images, clamped), 0, "batch_indices within the batch")
-    corners = ops.subtract(ops.multiply(regions, spatial_scale), 0.5 * centred)
+    clamped = ops.clamp(images, 0, x.shape[0] - 1)
+    current().require_all_equal(images - clamped, 0, "batch_indices within the batch")
+    corners = regions * spatial_scale - 0.5 * centred
     left, top, right, bottom = (ops.unsqueeze(part, 2) for part in ops.split(corners, 1, [1] * 4))
     least = -_FAR if centred else 1.0
     rows, row_count = _bin_samples(top, bottom, output_height, x.shape[2], sampling_ratio, least)
@@ -158,10 +153,8 @@ def roi_align(
     def element(index: list[Any], data: Any, images: Any, rows: Any, columns: Any, counts: Any) -> Any:
         region, row, column, channel = index
         i, j = (te.reduce_axis((0, tables[0].shape[2])) for tables in (rows, columns))
-        down, across = (
-            [table(region, row, i) for table in rows],
-            [table(region, column, j) for table in columns],
-        )
+        down = [table(region, row, i) for table in rows]
+        across = [table(region, column, j) for table in columns]
         terms = [
             weighted(data(images(region), down[a], across[b], channel), down[2 + a] * across[2 + b])
             for a in (0, 1)
@@ -175,6 +168,6 @@ def roi_align(
 
     shape, pixels = [count, output_height, output_width, x.shape[1]], ops.move_axis(x, 1, -1)
     y = ops.compute("roi_align", shape, element, pixels, clamped, rows, columns, [row_count, column_count])
-    samples = ops.view(ops.multiply(row_count, column_count), [count, 1, 1, 1])
-    y = ops.divide(y, ops.maximum(samples, 1)) if mode == "avg" else ops.where(ops.less(0, samples), y, 0)
+    samples = ops.view(row_count * column_count, [count, 1, 1, 1])
+    y = y / ops.maximum(samples, 1) if mode == "avg" else ops.where(samples > 0, y, 0)
     return ops.move_axis(y, -1, 1)

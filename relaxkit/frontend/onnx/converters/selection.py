@@ -10,21 +10,13 @@ from tvm.tirx.script import builder as T
 from relaxkit.frontend.onnx import ops
 from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
-from relaxkit.frontend.onnx.converters.reductions import reduce
+from relaxkit.frontend.onnx.converters.reductions import reduce, running
 from relaxkit.frontend.onnx.converters.registry import choice, converter
 from relaxkit.frontend.onnx.errors import Unsupported, expect
 from relaxkit.frontend.onnx.integers import integer, sizes
 from relaxkit.frontend.onnx.values import Value, constant
 from relaxkit.tir_kernels import ordering
 from relaxkit.tir_kernels.script import when
-
-
-def _flat(x: Value) -> Value:
-    return ops.view(x, [current().symbols.product(x.shape)])
-
-
-def _take(x: Value, indices: Value, axis: int = 0) -> Value:
-    return ops.apply(relax.op.take, x, indices, axis)
 
 
 def _sort_keys(x: Value) -> Value:
@@ -40,10 +32,6 @@ def _order(x: Value, axis: int = 0, descending: bool = False) -> Value:
     return ops.apply(relax.op.argsort, _sort_keys(x), axis, descending, "int64")
 
 
-def _running_count(mask: Value) -> Value:
-    return ops.apply(relax.op.cumsum, ops.cast(mask, "int64"), 0, "int64")
-
-
 def _scattered(length: Any, places: Value, items: Value) -> Value:
     return ops.apply(relax.op.scatter_elements, ops.full([length], 0, items.dtype), places, items, 0)
 
@@ -54,30 +42,30 @@ def true_positions(mask: Value) -> Value:
         return constant(np.flatnonzero(mask.small), "int64")
     (count,) = current().read_dims(reduce("sum", ops.cast(mask, "int64"), [0]))
     # The false elements all go to a spare first place.
-    places = ops.multiply(_running_count(mask), ops.cast(mask, "int64"))
+    places = running("cumsum", ops.cast(mask, "int64"), 0) * ops.cast(mask, "int64")
     return ops.window(_scattered(count + 1, places, ops.arange(0, mask.shape[0])), 0, 1, count)
 
 
 def _coordinates(flat: Value, shape: tuple[Any, ...]) -> list[Value]:
     result = []
-    for dim in (current().symbols.at_least(dim, 1) for dim in reversed(shape[1:])):
+    for dim in (sym.at_least(dim, 1) for dim in reversed(shape[1:])):
         result.append(ops.elementwise("mod", flat, dim))
-        flat = ops.divide(flat, dim)
+        flat = flat / dim
     return [flat, *reversed(result)]
 
 
 @converter("NonZero")
 def nonzero(x: Value) -> Value:
-    flat = true_positions(ops.elementwise("logical_not", ops.equal(_flat(x), 0)))
-    return ops.concat([ops.unsqueeze(row, 0) for row in _coordinates(flat, x.shape)], 0)
+    flat = true_positions(~ops.equal(ops.flat(x), 0))
+    return ops.stack(_coordinates(flat, x.shape))
 
 
 @converter("Compress")
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    x, axis = (_flat(x), 0) if axis is None else (x, x.axis(axis))
+    x, axis = (ops.flat(x), 0) if axis is None else (x, x.axis(axis))
     expect(condition.rank == 1, "the condition must be a vector")
-    length = current().symbols.at_most(condition.shape[0], x.shape[axis])
-    return _take(x, true_positions(ops.window(condition, 0, 0, length)), axis)
+    length = sym.at_most(condition.shape[0], x.shape[axis])
+    return ops.take(x, true_positions(ops.window(condition, 0, 0, length)), axis)
 
 
 # Unsorted results may come in any order, so sorted ones will do.
@@ -99,26 +87,24 @@ def top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int =
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> list[Value]:
     if axis is not None and x.rank != 1:
         raise Unsupported("unique slices along an axis are not supported")
-    x = _flat(x)
+    x = ops.flat(x)
     length = x.shape[0]
     order, place = _order(x), ops.arange(0, length)
-    ranked = _take(x, order)
-    repeats = ops.logical_and(
-        ops.less(0, place), ops.equal(ranked, _take(ranked, ops.maximum(ops.subtract(place, 1), 0)))
-    )
-    is_first = ops.elementwise("logical_not", repeats)
+    ranked = ops.take(x, order)
+    repeats = (place > 0) & ops.equal(ranked, ops.take(ranked, ops.maximum(place - 1, 0)))
+    is_first = ~repeats
     starts = true_positions(is_first)
     count = starts.shape[0]
     ends = ops.window(
-        ops.concat([starts, ops.full([1], ops.add(constant(0, "int64"), length), "int64")], 0), 0, 1, count
+        ops.concat([starts, ops.full([1], constant(0, "int64") + length, "int64")], 0), 0, 1, count
     )
-    first, counts = _take(order, starts), ops.subtract(ends, starts)
-    inverse = _scattered(length, order, ops.subtract(_running_count(is_first), 1))
+    first, counts = ops.take(order, starts), ends - starts
+    inverse = _scattered(length, order, running("cumsum", ops.cast(is_first, "int64"), 0) - 1)
     if not sorted:
         by_place = _order(first)
-        first, counts = _take(first, by_place), _take(counts, by_place)
-        inverse = _take(_scattered(count, by_place, ops.arange(0, count)), inverse)
-    return [_take(x, first), first, inverse, counts]
+        first, counts = ops.take(first, by_place), ops.take(counts, by_place)
+        inverse = ops.take(_scattered(count, by_place, ops.arange(0, count)), inverse)
+    return [ops.take(x, first), first, inverse, counts]
 
 
 @converter("NonMaxSuppression")
@@ -141,33 +127,29 @@ def non_max_suppression(
         return ops.full([0, 3], 0, "int64")
 
     # The candidates, by image and class, and within those the best first.
-    flat, per_class = _flat(scores), current().symbols.at_least(scores.shape[2], 1)
+    flat, per_class = ops.flat(scores), sym.at_least(scores.shape[2], 1)
     chosen = (
         ops.arange(0, flat.shape[0])
         if threshold is None
-        else true_positions(ops.less(ops.reshape(threshold, ()), flat))
+        else true_positions(ops.reshape(threshold, ()) < flat)
     )
-    chosen = _take(chosen, _order(_take(flat, chosen), descending=True))
-    chosen = _take(chosen, _order(ops.divide(chosen, per_class)))
+    chosen = ops.take(chosen, _order(ops.take(flat, chosen), descending=True))
+    chosen = ops.take(chosen, _order(chosen / per_class))
     image, _, box = coordinates = _coordinates(chosen, scores.shape)
-    rows = _take(
-        ops.reshape(boxes, [current().symbols.product(boxes.shape[:2]), 4]),
-        ops.add(ops.multiply(image, per_class), box),
+    rows = ops.take(
+        ops.reshape(boxes, [sym.product(boxes.shape[:2]), 4]),
+        image * per_class + box,
     )
     first, second = ops.split(rows, 1, [2, 2])
     if center_point_box:
-        half = ops.divide(second, 2)
-        low, high = ops.subtract(first, half), ops.add(first, half)
+        half = second / 2
+        low, high = first - half, first + half
     else:
         low, high = ops.minimum(first, second), ops.maximum(first, second)
 
-    found = ops.apply(
-        current().blocks.call_te, _suppress, low, high, ops.divide(chosen, per_class), most, overlap
-    )
+    found = ops.apply(current().blocks.call_te, _suppress, low, high, chosen / per_class, most, overlap)
     (count,) = current().read_dims(ops.window(found, 0, chosen.shape[0], 1))
-    return _take(
-        ops.concat([ops.unsqueeze(column, 1) for column in coordinates], 1), ops.window(found, 0, 0, count)
-    )
+    return ops.take(ops.stack(coordinates, 1), ops.window(found, 0, 0, count))
 
 
 def _suppress(*tensors: te.Tensor) -> te.Tensor:

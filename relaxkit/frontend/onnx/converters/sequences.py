@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from tvm import relax, tirx
+from tvm import tirx
 
 from relaxkit.frontend.onnx import lists, ops
 from relaxkit.frontend.onnx import symbols as sym
 from relaxkit.frontend.onnx.builder import current
 from relaxkit.frontend.onnx.converters.indexing import positions, scatter_elements
-from relaxkit.frontend.onnx.converters.registry import CONVERTERS, converter
+from relaxkit.frontend.onnx.converters.reductions import running
+from relaxkit.frontend.onnx.converters.registry import converter
 from relaxkit.frontend.onnx.errors import Unsupported, expect
 from relaxkit.frontend.onnx.integers import integer, integers, sizes
 from relaxkit.frontend.onnx.lists import Ragged
@@ -29,7 +30,7 @@ def _place(position: Value | None, sequence: Tensors | Ragged, spare: int = 0) -
     index = length - 1 + spare if position is None else integer(position, "the position")
     need = f"position {sym.show(index)} to be within a sequence of {sym.show(length)}"
     builder.require(tirx.all(sym.prim(index) >= -length, sym.prim(index) < length + spare), need)
-    return sizes([builder.symbols.select(index < 0, index + length, index)], "the position")[0]
+    return sizes([sym.select(index < 0, index + length, index)], "the position")[0]
 
 
 def _is_known(sequence: Tensors | Ragged, index: Dim) -> bool:
@@ -63,7 +64,7 @@ def insert(sequence: Any, tensor: Value, position: Value | None = None) -> Tenso
     if _is_known(sequence, index):
         return (*sequence[:index], tensor, *sequence[index:])
     ragged = lists.as_ragged(sequence, (tensor, list(tensor.shape)))
-    is_last = current().symbols.same(index, ragged.count)
+    is_last = sym.same(index, ragged.count)
     return ragged.appended(tensor) if is_last else ragged.spliced(index, index, [tensor])
 
 
@@ -78,7 +79,7 @@ def erase(sequence: Any, position: Value | None = None) -> Tensors | Ragged:
 def concat(sequence: Tensors | Ragged, *, axis: int, new_axis: int = 0) -> Value:
     if isinstance(sequence, tuple):
         expect(sequence, "the sequence is empty")
-        return ops.concat([ops.unsqueeze(x, axis) if new_axis else x for x in sequence], axis)
+        return (ops.stack if new_axis else ops.concat)(sequence, axis)
     builder, count, rows = current(), sequence.count, sequence.rows()
     builder.require(count > 0, "a sequence that is not empty")
     first = sequence.at(0)
@@ -97,25 +98,20 @@ def _joined(sequence: Ragged, shape: list[Dim], axis: int) -> Value:
     """Elements of different lengths along `axis`: each place there looks up which one it is in."""
     builder, count = current(), sequence.count
 
-    def running_sum(x: Value) -> Value:
-        return CONVERTERS["", "CumSum"]([x, scalar(0)], {}, 14, [True])[0]
-
-    starts, lengths = (ops.view(ops.window(sequence.rows(), 1, i, 1), [count]) for i in (0, 1 + axis))
-    ends = running_sum(lengths)
+    starts, lengths = (ops.item(sequence.rows(), i, 1) for i in (0, 1 + axis))
+    ends = running("cumsum", lengths, 0)
     (total,) = builder.read_dims(ops.window(ends, 0, count - 1, 1))
     if axis == 0:
         return ops.reshape(sequence.values(), [total, *shape[1:]])
     seams = scatter_elements(
         ops.full([total + 1], 0, "int64"), ends, ops.full([count], 1, "int64"), reduction="add"
     )
-    owners = ops.window(running_sum(seams), 0, 0, total)
-    start, size, end = (
-        ops.view(ops.apply(relax.op.take, part, owners, 0), [total, 1]) for part in (starts, lengths, ends)
-    )
-    grid = [builder.symbols.product(shape[:axis]), total, builder.symbols.product(shape[axis + 1 :])]
-    line = ops.add(ops.multiply(ops.add(positions(grid, 0), 1), size), ops.subtract(positions(grid, 1), end))
-    places = ops.add(ops.add(ops.multiply(line, known(grid[2:], "int64")), start), positions(grid, 2))
-    return ops.view(ops.apply(relax.op.take, sequence.data, places, 0), ops.replaced(shape, axis, total))
+    owners = ops.window(running("cumsum", seams, 0), 0, 0, total)
+    start, size, end = (ops.view(ops.take(part, owners, 0), [total, 1]) for part in (starts, lengths, ends))
+    grid = [sym.product(shape[:axis]), total, sym.product(shape[axis + 1 :])]
+    line = (positions(grid, 0) + 1) * size + (positions(grid, 1) - end)
+    places = line * known(grid[2:], "int64") + start + positions(grid, 2)
+    return ops.view(ops.take(sequence.data, places, 0), ops.replaced(shape, axis, total))
 
 
 @converter("SplitToSequence")

@@ -47,80 +47,73 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
 
 @converter("Size")
 def size_of(x: Value) -> Value:
-    return scalar(current().symbols.product(x.shape))
+    return scalar(sym.product(x.shape))
 
 
 @converter("Range")
 def number_range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     choice("stash_type", stash_type, [1])
-    symbols = current().symbols
     start, limit, delta = (ops.reshape(value, ()) for value in (start, limit, delta))
     if start.is_float or not delta.is_constant:
-        span, step = (ops.cast(value, "float64") for value in (ops.subtract(limit, start), delta))
+        span, step = (ops.cast(value, "float64") for value in (limit - start, delta))
         current().require(integer(ops.equal(delta, 0), "delta") < 1, "a step other than zero")
-        count = integer(ops.elementwise("ceil", ops.divide(span, step)), "the length")
-        (length,) = sizes([symbols.at_least(count, 0)], "the length")
-        return ops.add(ops.multiply(ops.cast(ops.arange(0, length), start.dtype), delta), start)
+        count = integer(ops.elementwise("ceil", span / step), "the length")
+        (length,) = sizes([sym.at_least(count, 0)], "the length")
+        return ops.cast(ops.arange(0, length), start.dtype) * delta + start
     first, last, stride = integer(start, "start"), integer(limit, "limit"), integer(delta, "delta")
     expect(stride, "the step is zero")
     (length,) = sizes([_count(first, last, stride)], "the length")
     if start.array is None:
-        return ops.add(ops.cast(ops.arange(0, length, stride), start.dtype), start)
+        return ops.cast(ops.arange(0, length, stride), start.dtype) + start
     return ops.cast(ops.arange(first, length, stride), start.dtype)
 
 
 def _count(start: Dim, end: Dim, step: Dim) -> Dim:
     """len(range(start, end, step))"""
-    symbols = current().symbols
-    span = symbols.at_least(symbols.select(step > 0, end - start, start - end), 0)
-    stride = symbols.at_least(symbols.select(step > 0, step, -step), 1)
-    return symbols.simplify((span + (stride - 1)) // stride)
+    span = sym.at_least(sym.select(step > 0, end - start, start - end), 0)
+    stride = sym.at_least(sym.select(step > 0, step, -step), 1)
+    return sym.simplify((span + (stride - 1)) // stride)
 
 
 @converter("EyeLike")
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     expect(x.rank == 2, "the input must be a matrix")
-    on_diagonal = ops.equal(
-        ops.arange(0, x.shape[1]), ops.unsqueeze(ops.add(ops.arange(0, x.shape[0]), k), 1)
-    )
+    on_diagonal = ops.equal(ops.arange(0, x.shape[1]), ops.unsqueeze(ops.arange(0, x.shape[0]) + k, 1))
     return ops.declare(on_diagonal, x.onnx_dtype if dtype is None else dtype_name(dtype))
-
-
-def _diagonals(x: Value) -> Value:
-    """Column minus row, for the last two axes."""
-    return ops.subtract(ops.arange(0, x.shape[-1]), ops.unsqueeze(ops.arange(0, x.shape[-2]), 1))
 
 
 @converter("Trilu")
 def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     expect(x.rank >= 2, "the input must have rank 2 or more")
     offset = 0 if k is None else ops.reshape(k, ())
-    return ops.where(ops.elementwise("greater_equal" if upper else "less_equal", _diagonals(x), offset), x, 0)
+    diagonals = ops.arange(0, x.shape[-1]) - ops.unsqueeze(ops.arange(0, x.shape[-2]), 1)
+    return ops.where(ops.elementwise("greater_equal" if upper else "less_equal", diagonals, offset), x, 0)
 
 
 @converter("Reshape")
 def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    symbols = current().symbols
     given = integers(shape, "the shape")
     dims = list(given)
     for axis, dim in enumerate([] if allowzero else given):
         expect(axis < x.rank or not sym.identical(dim, 0), f"there is no dimension {axis} to copy")
         if axis < x.rank and not sym.identical(dim, x.shape[axis]):
-            dims[axis] = symbols.select(sym.equals(dim, 0), x.shape[axis], dim)
+            dims[axis] = sym.select(sym.equals(dim, 0), x.shape[axis], dim)
     computed = [axis for axis, dim in enumerate(given) if sym.is_symbolic(dim)]
-    if shape.array is None or any(_as_special(given[axis]) in symbols.stretched for axis in computed):
+    if shape.array is None or any(
+        _as_special(given[axis]) in current().symbols.stretched for axis in computed
+    ):
         return _reshaped_at_run_time(x, dims)
     free_axis = next((axis for axis, dim in enumerate(dims) if sym.identical(dim, -1)), None)
     # A computed size is taken at its word, which keeps the dimensions simple.
-    size, fixed = symbols.product(x.shape), symbols.product(d for i, d in enumerate(dims) if i != free_axis)
+    size, fixed = sym.product(x.shape), sym.product(d for i, d in enumerate(dims) if i != free_axis)
     fits = (
         sym.equals(size, fixed)
         if free_axis is None
-        else tirx.all(sym.prim(fixed > 0), sym.equals(size % symbols.at_least(fixed, 1), 0))
+        else tirx.all(sym.prim(fixed > 0), sym.equals(size % sym.at_least(fixed, 1), 0))
     )
     for axis in computed:
         dim = given[axis]
-        if not symbols.proves(dim >= 0):
+        if not sym.proves(dim >= 0):
             current().take_for_granted(tirx.NE(dim, sym.prim(-1)), "a plain size", _as_special(dim))
         elif not sym.identical(dim, dims[axis]):
             is_plain = sym.any_of(dim > 0, sym.equals(x.shape[axis], 0), tirx.Not(fits))
@@ -137,21 +130,21 @@ def _as_special(dim: Dim) -> str:
 
 def _reshaped_at_run_time(x: Value, dims: list[Dim]) -> Value:
     """Which dimension is the -1, if any, is not known yet."""
-    builder, symbols = current(), current().symbols
-    given = symbols.product(symbols.at_least(dim, 1) for dim in dims)
-    size = symbols.product(x.shape)
-    free = sum(symbols.select(sym.equals(dim, -1), 1, 0) for dim in dims)
+    builder = current()
+    given = sym.product(sym.at_least(dim, 1) for dim in dims)
+    size = sym.product(x.shape)
+    free = sum(sym.select(sym.equals(dim, -1), 1, 0) for dim in dims)
     builder.require(free <= 1, "at most one -1 in the shape")
     rest = size // tirx.max(sym.prim(given), sym.prim(1))
-    dims = sizes([symbols.select(sym.equals(dim, -1), rest, dim) for dim in dims], "the shape")
-    builder.require(sym.equals(symbols.product(dims), size), f"a shape that fits {sym.show(x.shape)}")
+    dims = sizes([sym.select(sym.equals(dim, -1), rest, dim) for dim in dims], "the shape")
+    builder.require(sym.equals(sym.product(dims), size), f"a shape that fits {sym.show(x.shape)}")
     return ops.view(x, dims)
 
 
 @converter("Flatten")
 def flatten(x: Value, *, axis: int = 1) -> Value:
     expect(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    return ops.view(x, [current().symbols.product(part) for part in (x.shape[:axis], x.shape[axis:])])
+    return ops.view(x, [sym.product(part) for part in (x.shape[:axis], x.shape[axis:])])
 
 
 @converter("Squeeze")
@@ -163,7 +156,7 @@ def squeeze(x: Value, axes: Value | None = None) -> Value:
 
 def _is_squeezed(dim: Dim) -> bool:
     builder = current()
-    if builder.symbols.proves(dim > 1):
+    if sym.proves(dim > 1):
         return False
     if builder.symbols.sources_of([dim]) & builder.symbols.data_inputs:
         return builder.guess(sym.equals(dim, 1))
@@ -187,7 +180,6 @@ def concat(*parts: Value, axis: int = 1) -> Value:
 
 @converter("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    symbols = current().symbols
     dims = integers(shape, "the shape")
     if shape.array is None:
         own = [1] * (len(dims) - x.rank) + list(x.shape)
@@ -196,7 +188,7 @@ def expand(x: Value, shape: Value) -> Value:
             fits = tirx.any(sym.equals(size, dim), sym.equals(size, 1), sym.equals(dim, 1))
             current().require(fits, f"a shape that {sym.show(x.shape)} broadcasts to")
         dims = sizes(
-            [symbols.select(sym.equals(a, 1), b, a) for a, b in zip(own, dims, strict=True)], "the shape"
+            [sym.select(sym.equals(a, 1), b, a) for a, b in zip(own, dims, strict=True)], "the shape"
         )
         return _repeated(ops.view(x, own), dims)
     return ops.broadcast_to(x, ops.broadcast_shapes(x.shape, sizes(dims, "the shape")))
@@ -246,17 +238,17 @@ def slice_(
 
 
 def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
-    symbols, size = current().symbols, x.shape[axis]
+    size = x.shape[axis]
     current().require(tirx.NE(sym.prim(step), sym.prim(0)), "a step other than zero")
-    backward = symbols.select(step < 0, 1, 0)
+    backward = sym.select(step < 0, 1, 0)
 
     def clamped(index: Dim, lowest: Dim) -> Dim:
-        index = symbols.select(index < 0, index + size, index)
-        return symbols.at_most(symbols.at_least(index, lowest), symbols.simplify(size - backward))
+        index = sym.select(index < 0, index + size, index)
+        return sym.at_most(sym.at_least(index, lowest), sym.simplify(size - backward))
 
     start, end = clamped(start, 0), clamped(end, -backward)
     length = _count(start, end, step)
-    (length,), (start,) = sizes([length], "the length"), sizes([symbols.at_least(start, 0)], "the start")
+    (length,), (start,) = sizes([length], "the length"), sizes([sym.at_least(start, 0)], "the start")
     return ops.window(x, axis, start, length, step)
 
 
@@ -264,13 +256,13 @@ def _slice_axis(x: Value, axis: int, start: Dim, end: Dim, step: Dim) -> Value:
 def split(
     x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None, wanted: list[bool]
 ) -> list[Value]:
-    axis, symbols, count = x.axis(axis), current().symbols, len(wanted)
+    axis, count = x.axis(axis), len(wanted)
     if split is not None and not ops.is_empty(split.shape):
         lengths = integers(split, "split")
     else:
         expect(num_outputs in (None, count), f"num_outputs is {num_outputs}, but there are {count} outputs")
         size = x.shape[axis]
-        part = symbols.simplify((size + count - 1) // count if num_outputs else size // count)
+        part = sym.simplify((size + count - 1) // count if num_outputs else size // count)
         lengths = [part] * (count - 1) + [size - part * (count - 1) if num_outputs else part]
     expect(len(lengths) == count, f"split has {len(lengths)} sizes for {count} outputs")
     return ops.split(x, axis, [sizes([length], "the size of a part")[0] for length in lengths])
@@ -315,15 +307,15 @@ def pad(
 
 def padded(x: Value, widths: list[tuple[Dim, Dim]], fill: Value, mode: str = "constant") -> Value:
     """Add elements before and after each axis; a negative width takes them away."""
-    builder, symbols = current(), current().symbols
+    builder = current()
     widths = list(widths)
     for axis, pair in enumerate(widths):
-        front, back = (symbols.at_least(-width, 0) for width in pair)
-        left = symbols.simplify(x.shape[axis] - front - back)
+        front, back = (sym.at_least(-width, 0) for width in pair)
+        left = sym.simplify(x.shape[axis] - front - back)
         # The kernel for a constant can take elements away by itself, also more than there are.
-        if not ops.same_shape([front, back], [0, 0]) and (mode != "constant" or symbols.proves(left >= 0)):
+        if not ops.same_shape([front, back], [0, 0]) and (mode != "constant" or sym.proves(left >= 0)):
             x = ops.window(x, axis, *sizes([front, left], "the size left"))
-            widths[axis] = symbols.at_least(pair[0], 0), symbols.at_least(pair[1], 0)
+            widths[axis] = sym.at_least(pair[0], 0), sym.at_least(pair[1], 0)
     befores, afters = ([pair[side] for pair in widths] for side in (0, 1))
     shape = sizes([a + n + b for a, n, b in zip(befores, x.shape, afters, strict=True)], "the padded shape")
     grown = [not ops.same_shape(pair, [0, 0]) for pair in widths]

@@ -13,6 +13,7 @@ from relaxkit.frontend.onnx.values import Value
 
 # TVM keeps these attributes in 32 bits.
 _LARGEST = 2**30
+Ints = list[int] | None
 
 
 @dataclass
@@ -34,11 +35,11 @@ class Sliding:
         return not any(map(sym.is_symbolic, self.before + self.after))
 
     def pad_evenly(self, axis: int, total: Dim, extra_before: bool) -> None:
-        half, rest = (current().symbols.simplify(part) for part in (total // 2, total - total // 2))
+        half, rest = (sym.simplify(part) for part in (total // 2, total - total // 2))
         self.before[axis], self.after[axis] = (rest, half) if extra_before else (half, rest)
 
     def output_sizes(self, sizes: Sequence[Dim], ceil_mode: int = 0) -> list[Dim]:
-        symbols, result = current().symbols, []
+        result = []
         for size, span, stride, before, after in zip(
             sizes, self.spans, self.strides, self.before, self.after, strict=True
         ):
@@ -46,18 +47,19 @@ class Sliding:
             current().require(room >= 0, f"an input of size {sym.show(size)} to hold a window of {span}")
             count = room // stride + 1
             # A last window must start inside the input.
-            if ceil_mode and not symbols.proves(after + stride - 1 < span):
-                count = symbols.at_least(symbols.at_most(count, (size + before + stride - 1) // stride), 0)
-            result.append(symbols.simplify(count))
+            if ceil_mode and not sym.proves(after + stride - 1 < span):
+                count = sym.at_least(sym.at_most(count, (size + before + stride - 1) // stride), 0)
+            result.append(sym.simplify(count))
         return result
 
 
 def make_window(
     x: Value,
     kernel: Sequence[int],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
+    *,
+    strides: Ints = None,
+    dilations: Ints = None,
+    pads: Ints = None,
     auto_pad: str = "NOTSET",
 ) -> Sliding:
     choice("auto_pad", auto_pad or "NOTSET", ["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])
@@ -73,9 +75,7 @@ def make_window(
     expect(all(0 <= width < _LARGEST for width in widths), "pads must not be negative")
     window = Sliding(lists[0], lists[1], lists[2], widths[:rank], widths[rank:])
     if auto_pad.startswith("SAME"):
-        for axis, (size, span, stride) in enumerate(
-            zip(x.shape[2:], window.spans, window.strides, strict=True)
-        ):
-            total = current().symbols.simplify(span - 1 - (size + stride - 1) % stride)
-            window.pad_evenly(axis, current().symbols.at_least(total, 0), auto_pad == "SAME_LOWER")
+        for axis, stride in enumerate(window.strides):
+            total = sym.simplify(window.spans[axis] - 1 - (x.shape[2 + axis] + stride - 1) % stride)
+            window.pad_evenly(axis, sym.at_least(total, 0), auto_pad == "SAME_LOWER")
     return window
