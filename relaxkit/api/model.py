@@ -18,7 +18,7 @@ from relaxkit.api.choosing import Wish, plan_for
 from relaxkit.api.draws import Draws, check_seed
 from relaxkit.api.programs import Compiled
 from relaxkit.api.variants import Variants
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError, file_errors
 from relaxkit.base.machine.cores import default_threads
 from relaxkit.base.plan import Plan
 from relaxkit.base.signature import TensorSpec
@@ -57,26 +57,20 @@ class Model:
         self._compiled, self._options, self._use_cache = compiled, options, use_cache
         self._threads_asked, self._threads = threads, threads or default_threads()
         self._variants = Variants(self._source, compiled, options, self._threads, use_cache)
-        interface = compiled.archive.manifest.interface
-        self._inputs, self._outputs, self._optional_inputs = (
-            interface.inputs,
-            interface.outputs,
-            interface.optional,
-        )
-        self._metadata, self._draws = interface.metadata, Draws(seed)
-        self._gives_lists = any(spec.kind == "sequence" for spec in self._outputs)
+        self._interface, self._draws = compiled.archive.manifest.interface, Draws(seed)
+        self._gives_lists = any(spec.kind == "sequence" for spec in self._interface.outputs)
         # Whether a call goes straight to the first program; not once any has needed another.
         self._is_direct = not self._gives_lists and (not compiled.needs or compiled.needs.is_deferred)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The name, dtype and shape of each input."""
-        return self._inputs
+        return self._interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """The name, dtype and shape of each output."""
-        return self._outputs
+        return self._interface.outputs
 
     @property
     def threads(self) -> int:
@@ -104,33 +98,31 @@ class Model:
         """
         if timeout is not None:
             return stopping.after(timeout, functools.partial(self.run, inputs, keep_on_device=keep_on_device))
-        if self._is_direct and not (self._optional_inputs and self._overrides_a_default(inputs)):
+        if self._is_direct and not (self._interface.optional and self._overrides_a_default(inputs)):
             program = self._compiled.loaded or self._variants.first().program()
             try:
-                if len(program.inputs) == len(self._inputs):
+                if len(program.inputs) == len(self._interface.inputs):
                     return program.run(inputs, keep_on_device)
             except RelaxkitError as error:
                 if not self._variants.could_serve(error):
                     raise
         outputs = self._variants.run(inputs, self._draws.next, keep_on_device and not self._gives_lists)
         self._is_direct &= not self._variants.is_general
-        return _with_lists(outputs, self._outputs) if self._gives_lists else outputs
+        return _with_lists(outputs, self._interface.outputs) if self._gives_lists else outputs
 
     def _overrides_a_default(self, inputs: Any) -> bool:
-        return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._optional_inputs)
+        return isinstance(inputs, Mapping) and any(spec.name in inputs for spec in self._interface.optional)
 
     @interrupts.kept()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .rkx file. It appears whole or not at all."""
-        try:
+        with file_errors("write", path, ValueError):
             destination = Path(os.path.realpath(path))
             if destination.exists() and not destination.is_file():
                 raise RelaxkitError(f"cannot write {path}: it is not a regular file")
             with rkx.replacing(destination) as file:
                 self._write(file)
                 os.fsync(file.fileno())
-        except (OSError, ValueError) as error:
-            raise RelaxkitError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
 
     def _write(self, file: IO[bytes]) -> None:
         archive, source = self._variants.first().archive, self._source
@@ -233,11 +225,9 @@ def folders_beside(model: Path) -> list[Path]:
 def _generation_config_beside(source: Any) -> bytes | None:
     """A model keeps the file's content, so that a copy of it elsewhere generates the same."""
     for folder in folders_beside(Path(source)) if isinstance(source, str | os.PathLike) else ():
-        try:
-            if (file := folder / _GENERATION_CONFIG).is_file():
+        with file_errors("read", file := folder / _GENERATION_CONFIG):
+            if file.is_file():
                 return file.read_bytes()
-        except OSError as error:
-            raise RelaxkitError(f"cannot read {file}: {error.strerror}") from error
     return None
 
 

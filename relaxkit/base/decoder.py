@@ -1,7 +1,7 @@
 """What each input and output of a decoder is for, going by the names that exporters give them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -137,3 +137,10 @@ def _is_hidden(output: TensorSpec) -> bool:
 
 def _not_a_decoder(reason: str) -> RelaxkitError:
     return RelaxkitError(f"cannot generate with this model: {reason}")
+
+
+def keeps_a_past(inputs: Iterable[Any], outputs: Iterable[Any]) -> bool:
+    """Whether a model is a decoder with a KV cache, even one with inputs that generation cannot feed."""
+    return any(_PAST.fullmatch(each.name) for each in inputs) and any(
+        each.name == "logits" for each in outputs
+    )

@@ -1,5 +1,8 @@
 """The error that users catch, and the kinds of it that a session tells apart."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 def printable(text: object) -> str:
     """Names from a model's file must not reach the terminal as control codes."""
@@ -45,3 +48,13 @@ class BrokenAssumption(RelaxkitError):
     @property
     def found(self) -> str:
         return str(self).rpartition(self.ENDING)[0].rpartition(", but ")[2].removesuffix(" is 1")
+
+
+@contextlib.contextmanager
+def file_errors(action: str, path: object, *others: type[Exception]) -> Iterator[None]:
+    """An `OSError` in the block, or one of the `others`, becomes "cannot `action` `path`"."""
+    kinds: tuple[type[Exception], ...] = OSError, *others
+    try:
+        yield
+    except kinds as error:
+        raise RelaxkitError(f"cannot {action} {path}: {getattr(error, 'strerror', None) or error}") from error

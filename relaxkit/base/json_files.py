@@ -4,14 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError, file_errors
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with file_errors("read", path):
         return path.read_bytes()
-    except OSError as error:
-        raise RelaxkitError(f"cannot read {path}: {error.strerror}") from error
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

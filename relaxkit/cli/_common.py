@@ -6,7 +6,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,9 +92,12 @@ def open_model(args: argparse.Namespace, seed: int | None = None) -> "Model":
         return compile_or_load(args.model, args.threads, not args.no_cache, **options)
 
 
-def chosen_precision(args: argparse.Namespace) -> Any:
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
     """For the commands that compile by themselves."""
-    return open_model(args).plan if args.samples or args.precision == "auto" else args.precision
+    precision = open_model(args).plan if args.samples or args.precision == "auto" else args.precision
+    return {"precision": precision} | {
+        name: vars(args)[name] for name in ("target", "disable", "skip_padding")
+    }
 
 
 def _read_samples(args: argparse.Namespace) -> list[Any]:
@@ -241,3 +244,10 @@ def _external_data(model: Path) -> list[Path]:
 def progress(text: str) -> contextlib.AbstractContextManager[None]:
     """On a terminal, show that the block is at work."""
     return on_terminal(text, _QUIET_SECONDS)
+
+
+def input_maker(args: argparse.Namespace) -> Callable[[Any], Any]:
+    """A function from the compiled model to its inputs."""
+    if args.dim and (args.inputs or args.input):
+        raise RelaxkitError("give input files or --dim, not both")
+    return lambda model: read_inputs(args, model.inputs) or sample_inputs(model.inputs, args.dim)

@@ -60,11 +60,10 @@ def run(args: argparse.Namespace) -> None:
         raise RelaxkitError(
             "--compare needs the ONNX file: ONNX Runtime cannot read a .rkx, a .pt2 or safetensors"
         )
-    if args.dim and (args.inputs or args.input):
-        raise RelaxkitError("give input files or --dim, not both")
+    make_inputs = _common.input_maker(args)
     _common.refuse_to_overwrite(args.json, args)
     model = _common.open_model(args)
-    inputs = _common.read_inputs(args, model.inputs) or _common.sample_inputs(model.inputs, args.dim)
+    inputs = make_inputs(model)
     shapes = {name: list(array.shape) for name, array in inputs.items()}
     report: dict[str, Any] = {"model": args.given, "inputs": shapes, "threads": model.threads}
     with _common.progress("timing"):

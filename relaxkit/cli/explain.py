@@ -24,15 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from relaxkit.cli.profile import input_maker
     from relaxkit.debug import verify
 
     if args.html:
         raise RelaxkitError("give --html or --verify, not both")
-    tolerance, precision = 1e-3 if args.tolerance is None else args.tolerance, _common.chosen_precision(args)
+    tolerance, options = 1e-3 if args.tolerance is None else args.tolerance, _common.options_of(args)
     with _common.progress("verifying"):
-        options = {"disable": args.disable, "tolerance": tolerance, "skip_padding": args.skip_padding}
-        verdict = verify(args.model, input_maker(args), args.target, precision, **options)
+        verdict = verify(args.model, _common.input_maker(args), tolerance=tolerance, **options)
     print(verdict)
     return 0 if verdict else 1
 
@@ -47,17 +45,10 @@ def run(args: argparse.Namespace) -> int:
 
     import tvm  # isort: skip
 
-    precision = _common.chosen_precision(args)
+    options = _common.options_of(args)
     instruments = [ShowChanges(args.dump)] if args.diff or args.dump else []
     with tvm.transform.PassContext(instruments=instruments):
-        report = explain(
-            args.model,
-            args.target,
-            precision,
-            dims=args.dim,
-            disable=args.disable,
-            skip_padding=args.skip_padding,
-        )
+        report = explain(args.model, dims=args.dim, **options)
     print(report.text(every_node=args.all))
     if args.html:
         report.save_html(args.html, Path(args.given).name, fold=not args.all)

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError, file_errors
 from relaxkit.cli import _common
 
 _VALUES_SHOWN = 12
@@ -56,10 +56,8 @@ def run(args: argparse.Namespace) -> None:
             {f"{spec.name}[{i}]": part for i, part in enumerate(result)} if is_list else {spec.name: result}
         )
     if path:
-        try:
+        with file_errors("write", path):
             _write(path, outputs)
-        except OSError as error:
-            raise RelaxkitError(f"cannot write {path}: {error.strerror}") from error
     for name, array in outputs.items():
         values = "" if path else " " + np.array2string(array.reshape(-1), 200, 6, threshold=_VALUES_SHOWN)
         print(f"{_common.printable(name)}: {array.dtype} {list(array.shape)}{values}")

@@ -1,7 +1,6 @@
 """The last changes to a lowered module, which fit it to `Program`."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -64,14 +63,6 @@ def lift_weights(module: tvm.IRModule, ledger: Ledger) -> tuple[tvm.IRModule, li
     return lifted, weights
 
 
-def _leaf_types(ty: Any) -> Iterator[Any]:
-    if isinstance(ty, relax.TupleType):
-        for field in ty.fields:
-            yield from _leaf_types(field)
-    else:
-        yield ty
-
-
 def fresh_outputs(module: tvm.IRModule, result_type: Any) -> list[bool]:
     """For each output: does it surely lie in storage that this call allocated and no other output uses?"""
     values: dict[relax.Var, Any] = {}
@@ -100,7 +91,7 @@ def fresh_outputs(module: tvm.IRModule, result_type: Any) -> list[bool]:
             else:
                 return {expr.args[0] if getattr(expr.op, "name", None) == "relax.vm.alloc_tensor" else None}
 
-    found = [storages(module["main"].body, path, frozenset()) for path in _leaf_paths(result_type)]
+    found = [storages(module["main"].body, path, frozenset()) for path in _leaves(result_type)]
     fresh, taken = [], {None}
     for own in found:
         fresh.append(taken.isdisjoint(own))
@@ -108,10 +99,11 @@ def fresh_outputs(module: tvm.IRModule, result_type: Any) -> list[bool]:
     return fresh
 
 
-def _leaf_paths(ty: Any) -> list[tuple[int, ...]]:
+def _leaves(ty: Any, *path: int) -> dict[tuple[int, ...], Any]:
+    """The types in nested tuples, by their paths."""
     if not isinstance(ty, relax.TupleType):
-        return [()]
-    return [(index, *path) for index, field in enumerate(ty.fields) for path in _leaf_paths(field)]
+        return {path: ty}
+    return {at: leaf for i, field in enumerate(ty.fields) for at, leaf in _leaves(field, *path, i).items()}
 
 
 def _dimension(size: Any, formulas: bool) -> Dimension:
@@ -141,4 +133,4 @@ def signature_of(module: tvm.IRModule) -> tuple[list[TensorSpec], list[TensorSpe
         raise RelaxkitError("the module has no Relax function named main")
     main = module["main"]
     inputs = [_spec(parameter.name, parameter.ty, "input") for parameter in main.params]
-    return inputs, [_spec(f"output_{n}", ty, "output") for n, ty in enumerate(_leaf_types(main.ret_ty))]
+    return inputs, [_spec(f"output_{n}", ty, "output") for n, ty in enumerate(_leaves(main.ret_ty).values())]

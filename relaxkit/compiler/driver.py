@@ -12,6 +12,7 @@ import tvm
 from tvm.target import Target
 
 from relaxkit._tvm import interrupts
+from relaxkit.base.decoder import keeps_a_past
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.machine.target import required_features, target_architecture
 from relaxkit.base.signature import RANDOM_STATE, TensorSpec
@@ -89,7 +90,8 @@ def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any], may
 
     model = onnx_source.put_together(source, ledger)
     outputs, module, needs = specs(model.outputs), None, None
-    if may_defer and _keeps_a_past(model):
+    required = specs(info for info in model.inputs if not info.has_default)
+    if may_defer and keeps_a_past(required, outputs):
         needs = Needs([], [], "generation compiles a program of its own")
     # An exported checkpoint declares its outputs in full. Of others, importing tells the rest.
     if not (needs and model.proto.producer_name == EXPORTER):
@@ -101,7 +103,7 @@ def _import_onnx(source: Source, ledger: Ledger, imports: Mapping[str, Any], may
         except frontend.NeedsSpecializing as error:
             needs = Needs(sorted(error.values), sorted(error.shapes), str(error))
     interface = Interface(
-        tuple(specs(info for info in model.inputs if not info.has_default)),
+        tuple(required),
         tuple(outputs),
         tuple(specs(info for info in model.inputs if info.has_default)),
         onnx_source.metadata(model.proto),
@@ -147,12 +149,6 @@ def _completed(said: TensorSpec, results: Iterator[TensorSpec], of_inputs: set[s
             for dim, size, is_kept in zip(shape, found.shape, kept, strict=True)
         )
     return dataclasses.replace(said, dtype=said.dtype or found.dtype, shape=shape)
-
-
-def _keeps_a_past(model: Any) -> bool:
-    """Whether the model is a decoder with a KV cache, going by the names that exporters give."""
-    has_past = any(info.name.startswith("past") and not info.has_default for info in model.inputs)
-    return has_past and any(info.name == "logits" for info in model.outputs)
 
 
 def _prepared(imported: _Imported, variant: Variant) -> tuple[Any, list[TensorSpec], list[TensorSpec]]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import file_errors
 from relaxkit.base.errors import printable as printable
 
 
@@ -31,7 +31,5 @@ def quantity(value: int | str, unit: str) -> str:
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
-    try:
+    with file_errors("write", path):
         Path(path).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise RelaxkitError(f"cannot write {path}: {error.strerror}") from error

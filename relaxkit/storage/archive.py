@@ -18,7 +18,7 @@ from typing import IO, Any
 import numpy as np
 
 from relaxkit.base import tensors
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import RelaxkitError, file_errors
 from relaxkit.storage.manifest import Manifest
 
 MAGIC = b"\x89RKX\r\n\x1a\n"
@@ -145,13 +145,11 @@ class Archive:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Archive":
-        try:
+        with file_errors("read", path, ValueError):
             if not stat.S_ISREG(os.stat(path).st_mode):
                 raise RelaxkitError(f"cannot read {path}: it is not a file")
             with open(path, "rb") as file:
                 return cls(file, os.fspath(path))
-        except (OSError, ValueError) as error:
-            raise RelaxkitError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
     @functools.cached_property
     def manifest(self) -> Manifest:
@@ -209,10 +207,8 @@ class Archive:
                 data = memoryview(self._memory)[offset + done : offset + done + len(piece)]
                 piece[: len(data)], count = data, len(data)
             else:
-                try:
+                with file_errors("read", self.name):
                     count = os.preadv(self._descriptor, [piece], offset + done)
-                except OSError as error:
-                    raise RelaxkitError(f"cannot read {self.name}: {error.strerror}") from error
             if not count:
                 raise self.damaged("it is cut short")
             checksum = zlib.crc32(piece[:count], checksum)
@@ -259,10 +255,8 @@ class Archive:
 
     @functools.cached_property
     def _mapping(self) -> np.ndarray:
-        try:  # A user's kernel may write to a weight.
+        with file_errors("map", self.name, ValueError):  # A user's kernel may write to a weight.
             mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
-        except (OSError, ValueError) as error:
-            raise RelaxkitError(f"cannot map {self.name}: {getattr(error, 'strerror', error)}") from error
         with contextlib.suppress(OSError, AttributeError):
             mapping.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(mapping, np.uint8)

@@ -6,14 +6,14 @@ import os
 import stat
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from relaxkit.base.errors import NotAModel, RelaxkitError
+from relaxkit.base.errors import NotAModel, RelaxkitError, file_errors
 from relaxkit.base.tensors import aligned_bytes, aligned_copy
 from relaxkit.storage.recipes import digest
 
@@ -59,7 +59,7 @@ class SourceFile:
     def __init__(self, path: Path) -> None:
         self.path, self._as_given, self.is_reliable = path.absolute(), path, True
         self._held: int | bytes | None = None
-        with self._reading():
+        with file_errors("read", self._as_given, ValueError):
             if not stat.S_ISREG((status := path.stat()).st_mode):
                 raise NotAModel(f"cannot read {path}: it is not a file")
         self.stamp, self.size = _stamp(status), status.st_size
@@ -71,7 +71,11 @@ class SourceFile:
         """Before the content is read: see to it that no later write can leave the stamp as it is."""
         changed = self.stamp[-1] / 1e9
         tick = _FINE_TICK_SECONDS if self.stamp[-1] % 10**9 else _COARSE_TICK_SECONDS
-        with self._reading(), self.path.open("rb") as file, contextlib.suppress(OSError):
+        with (
+            file_errors("read", self._as_given, ValueError),
+            self.path.open("rb") as file,
+            contextlib.suppress(OSError),
+        ):
             os.fsync(file.fileno())  # A write to a mapped page that is dirty already sets no time.
         time.sleep(min(max(changed + tick - time.time(), 0), _FINE_TICK_SECONDS))
         self.is_reliable = time.time() >= changed + tick
@@ -79,7 +83,7 @@ class SourceFile:
 
     def hold(self) -> None:
         """Keep the content, though the file be deleted or replaced."""
-        with self._reading(), self.path.open("rb") as file:
+        with file_errors("read", self._as_given, ValueError), self.path.open("rb") as file:
             if self.size <= _KEPT_IN_MEMORY:
                 self._held = file.read()
             else:
@@ -119,7 +123,7 @@ class SourceFile:
                 raise self._changed()
             buffer[:] = np.frombuffer(content, np.uint8)
             return False
-        with self._reading(), contextlib.ExitStack() as opened:
+        with file_errors("read", self._as_given, ValueError), contextlib.ExitStack() as opened:
             descriptor = (
                 opened.enter_context(self.path.open("rb")).fileno() if self._held is None else self._held
             )
@@ -131,12 +135,3 @@ class SourceFile:
 
     def _changed(self) -> RelaxkitError:
         return RelaxkitError(f"{self.path} has changed since the model was read from it: compile it again")
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError) as error:
-            raise RelaxkitError(
-                f"cannot read {self._as_given}: {getattr(error, 'strerror', error)}"
-            ) from error

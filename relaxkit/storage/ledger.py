@@ -115,18 +115,17 @@ class Ledger:
 
     def member(self, constant: Any, index: int) -> Any:
         """What a constant stands for in one layer."""
-        return constant if (member := self._member_constant(constant.value, index)) is None else member
+        return self._member_of(Named.held_by(constant.value), index) if self.is_group(constant) else constant
 
     def _member(self, value: Any, index: int) -> Any:
-        return constant.value if (constant := self._member_constant(value, index)) is not None else value
+        named = Named.held_by(value)
+        return self._member_of(named, index).value if named and named.name in self._groups else value
 
-    def _member_constant(self, value: Any, index: int) -> Any:
-        if not ((named := Named.held_by(value)) and named.name in self._groups):
-            return None
-        member = self._groups[named.name](index)
-        if tuple(self.describe(member.value)["shape"]) == named.shape:
+    def _member_of(self, group: Any, index: int) -> Any:
+        member = self._groups[group.name](index)
+        if tuple(self.describe(member.value)["shape"]) == group.shape:
             return member
-        return self.derive(weight_transforms.reshape, [member.value], {"shape": list(named.shape)})
+        return self.derive(weight_transforms.reshape, [member.value], {"shape": list(group.shape)})
 
     def agreed(self, question: Callable[..., Answer], values: Sequence[Any]) -> Answer:
         has_groups = any(getattr(Named.held_by(each), "name", None) in self._groups for each in values)

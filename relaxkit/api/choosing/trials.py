@@ -11,7 +11,7 @@ import numpy as np
 import tvm_ffi
 
 from relaxkit.api.draws import Draws
-from relaxkit.base.decoder import DecoderInterface
+from relaxkit.base.decoder import DecoderInterface, keeps_a_past
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.plan import ENTERS, LEAVES, USES
 
@@ -33,17 +33,11 @@ class Trials:
 
     def __init__(self, model: Any, samples: Sequence[Any]) -> None:
         self._model, self.count = model, len(samples)
+        self.generates = keeps_a_past(model.inputs, model.outputs)
         self._feeds = [self._feed(number, sample) for number, sample in enumerate(samples)]
         self.layers: dict[str, Layer] = {}
         self.seconds: dict[str, float] = {}
         self._described: dict[str, Layer] = {}
-
-    @property
-    def generates(self) -> bool:
-        names = [spec.name for spec in self._model.inputs]
-        return any(name.startswith("past") for name in names) and "logits" in [
-            s.name for s in self._model.outputs
-        ]
 
     def _feed(self, number: int, sample: Any) -> Any:
         """A decoder's sample may be its token ids."""

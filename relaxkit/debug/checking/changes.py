@@ -13,7 +13,7 @@ import tvm_ffi
 from tvm import relax
 from tvm.ir.instrument import pass_instrument
 
-from relaxkit.base.errors import RelaxkitError
+from relaxkit.base.errors import file_errors
 from relaxkit.debug.text import write_text
 from relaxkit.passes.backend import STAGES
 
@@ -81,11 +81,9 @@ class ShowChanges:
         self._only = {passes} if isinstance(passes, str) else set(passes)
         self._kernels = kernels or folder is not None
         self._steps, self._count = Steps(), 0
-        try:
+        with file_errors("write to", folder):
             if self._folder:
                 self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise RelaxkitError(f"cannot write to {folder}: {error.strerror}") from error
 
     def enter_pass_ctx(self) -> None:
         self._steps = Steps()

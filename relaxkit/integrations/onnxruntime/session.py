@@ -355,10 +355,10 @@ class InferenceSession:
         return inferred_outputs(source.graph, outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return _node_args(self._model._optional_inputs)
+        return _node_args(self._model._interface.optional)
 
     def get_modelmeta(self) -> ModelMetadata:
-        fields = self._model._metadata
+        fields = self._model._interface.metadata
         names = ("producer_name", "graph_name", "graph_description", "domain", "description")
         return ModelMetadata(
             **{name: fields.get(name, "") for name in names},
