@@ -5,27 +5,25 @@ from tvm import relax
 
 from relaxkit.passes.checks.insert import Inserter
 from relaxkit.passes.core.graph import Graph
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.passes.core.rule import graph_pass
 
 
-def InsertChecks(kind: type[Inserter] = Inserter) -> tvm.transform.Pass:
+@module_pass
+def InsertChecks(mod: tvm.IRModule, kind: type[Inserter] = Inserter) -> tvm.IRModule:
     """Make a bad index, an integer division by zero and sizes that do not fit raise an error.
 
     TVM's kernels would read outside their tensors or stop the process. Nothing is added where a
     condition can be proved.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        inserter = relax.expr_functor.mutator(kind)(mod)
-        for var, function in mod.functions_items():
-            if isinstance(function, relax.Function) and "Primitive" not in function.attrs:
-                inserter.builder_.update_func(var, inserter.safe(inserter.visit_expr(function)))
-        checked = graph_pass("DropBypassed", _drop_bypassed)(inserter.builder_.get())
-        for name, function in inserter.host_functions.items():
-            checked[name] = function
-        return checked
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="InsertChecks")
+    inserter = relax.expr_functor.mutator(kind)(mod)
+    for var, function in relax_functions(mod).items():
+        if "Primitive" not in function.attrs:
+            inserter.builder_.update_func(var, inserter.safe(inserter.visit_expr(function)))
+    checked = graph_pass("DropBypassed", _drop_bypassed)(inserter.builder_.get())
+    for name, function in inserter.host_functions.items():
+        checked[name] = function
+    return checked
 
 
 def _drop_bypassed(graph: Graph) -> None:

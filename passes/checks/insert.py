@@ -10,6 +10,7 @@ from tvm import relax, sym, tirx
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.checks import kernels, shapes, values
 from relaxkit.passes.checks.shapes import Need, show
+from relaxkit.passes.core.graph import shape_of
 from relaxkit.storage import weights
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr
 
@@ -169,7 +170,7 @@ class Inserter(relax.PyExprMutator):
         return call if getattr(getattr(call, "op", None), "name", "") == f"relax.{operator}" else None
 
     def size(self, tensor: Expr, axis: int) -> Dim:
-        if (shape := shapes.shape_of(tensor)) is None:
+        if (shape := shape_of(tensor)) is None:
             if tensor.ty.ndim < 0:
                 raise RelaxkitError(
                     f"{self._operator} needs the rank of its arguments: give it with match_cast"

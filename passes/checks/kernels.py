@@ -21,7 +21,7 @@ _ON_HOST = KERNEL_ATTRS | {"tirx.is_host_func": True}
 _ROWS_PER_TASK = 8192
 
 
-def _assertion(condition: Any, kind: str, message: str) -> tirx.Stmt:
+def assertion(condition: Any, kind: str, message: str) -> tirx.Stmt:
     return tirx.AssertStmt(condition, StringImm(kind), [StringImm(message.replace("\0", ""))])
 
 
@@ -29,7 +29,7 @@ def conditions_hold(needs: Sequence[tuple[Any, str]]) -> tuple[tirx.PrimFunc, li
     """A function that raises the message of the first false condition, and the variables to pass it."""
     variables = list(dict.fromkeys(var for holds, _ in needs for var in tirx.analysis.undefined_vars(holds)))
     own = {var: tirx.Var(var.name, var.ty) for var in variables}
-    body = tirx.stmt_seq(*(_assertion(holds, "ValueError", message) for holds, message in needs))
+    body = tirx.stmt_seq(*(assertion(holds, "ValueError", message) for holds, message in needs))
     body = tvm_ffi.structural_map(body, (tvm.ir.Var, lambda var: own.get(var, var)))
     return tirx.PrimFunc(list(own.values()), body).with_attrs(_ON_HOST), variables
 
@@ -68,5 +68,5 @@ def elements_hold(ty: Any, ranges: int, message: str, copy: bool) -> tirx.PrimFu
                         T.buffer_store(copied, given[index], [index])
             with when(failures > 0):
                 T.buffer_store(failed, i64(1), [0])
-        T.add_to_parent(_assertion(failed[0] == 0, "IndexError" if ranges else "ValueError", message))
+        T.add_to_parent(assertion(failed[0] == 0, "IndexError" if ranges else "ValueError", message))
     return expanded(builder.get()).without_attr("global_symbol").with_attrs(_ON_HOST)

@@ -8,6 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from relaxkit.passes.core.graph import shape_of
 from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, as_expr, find_all, most, product, same
 
 # A condition, and what it asks for in words that can follow "needs".
@@ -16,13 +17,6 @@ Rule = Callable[..., Iterable[Need]]
 
 RULES: dict[str, Rule] = {}
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
-
-
-def shape_of(value: Any) -> Shape | None:
-    """None for anything but a tensor whose every size is a number or a symbolic expression."""
-    if isinstance(value.ty, relax.TensorType) and isinstance(value.ty.shape, relax.ShapeExpr):
-        return tuple(map(as_dim, value.ty.shape.values))
-    return None
 
 
 def sizes_in(ty: Any) -> Iterator[Any]:

@@ -6,6 +6,9 @@ import tvm
 from tvm import relax, tirx
 from tvm.ir import StringImm
 
+from relaxkit.passes.checks.kernels import assertion
+from relaxkit.passes.core.modules import module_pass, relax_functions
+
 
 @relax.expr_functor.mutator
 class _Lowerer(relax.PyExprMutator):
@@ -26,33 +29,29 @@ class _Lowerer(relax.PyExprMutator):
         return relax.Call(relax.ExternFunc(self.kernel), arguments, ty_args=[relax.TupleType([])])
 
 
-@tvm.transform.module_pass(opt_level=0)
-class LowerAssertions:
+@module_pass
+def LowerAssertions(mod: tvm.IRModule) -> tvm.IRModule:
     """Compile `R.assert_op` on a symbolic condition, for which TVM would call back into Python."""
-
-    def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        taken = {name.name_hint for name in mod.get_global_vars()}
-        lowerer = _Lowerer(
-            mod, next(name for i in itertools.count() if (name := f"check_shapes{i}") not in taken)
-        )
-        builder = lowerer.builder_
-        for name, function in mod.functions_items():
-            if isinstance(function, relax.Function) and (
-                not function.is_pure or "relax.force_pure" in function.attrs
-            ):
-                builder.update_func(name, lowerer.visit_expr(function))
-        if not lowerer.messages:
-            return mod
-        builder.add_func(
-            _kernel(list(lowerer.messages)).with_attr("global_symbol", lowerer.kernel), lowerer.kernel
-        )
-        return builder.get()
+    taken = {name.name_hint for name in mod.get_global_vars()}
+    lowerer = _Lowerer(
+        mod, next(name for i in itertools.count() if (name := f"check_shapes{i}") not in taken)
+    )
+    builder = lowerer.builder_
+    for name, function in relax_functions(mod).items():
+        if not function.is_pure or "relax.force_pure" in function.attrs:
+            builder.update_func(name, lowerer.visit_expr(function))
+    if not lowerer.messages:
+        return mod
+    builder.add_func(
+        _kernel(list(lowerer.messages)).with_attr("global_symbol", lowerer.kernel), lowerer.kernel
+    )
+    return builder.get()
 
 
 def _kernel(messages: list[str]) -> tirx.PrimFunc:
     holds, number = tirx.Var("holds", "bool"), tirx.Var("number", "int64")
     checks = [
-        tirx.AssertStmt(tirx.any(holds, number != index), StringImm("ValueError"), [StringImm(message)])
+        assertion(tirx.any(holds, number != index), "ValueError", message)
         for index, message in enumerate(messages)
     ]
     return tirx.PrimFunc([holds, number], tirx.stmt_seq(*checks)).with_attrs(

@@ -5,6 +5,7 @@ from tvm import relax
 
 from relaxkit.passes.control_flow.call_graph import recursive_functions
 from relaxkit.passes.control_flow.closures import Captures, symbolic_variables
+from relaxkit.passes.core.modules import module_pass, relax_functions
 
 
 def _should_move(branch: relax.SeqExpr, recursive: set[tvm.ir.GlobalVar]) -> bool:
@@ -55,20 +56,18 @@ class _Outliner(relax.PyExprMutator):
         return callee(*captures.args)
 
 
-@tvm.transform.module_pass(opt_level=0)
-class OutlineBranches:
+@module_pass
+def OutlineBranches(mod: tvm.IRModule) -> tvm.IRModule:
     """Move the branches of each `If` into functions.
 
     TVM fuses nothing inside a branch, and its VM confuses symbolic variables that both branches define.
     """
-
-    def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        outliner = _Outliner(mod)
-        outliner.recursive = set(recursive_functions(mod))
-        for name, function in mod.functions_items():
-            if isinstance(function, relax.Function) and has_branch(function):
-                outliner.builder_.update_func(name, outliner.outline(name.name_hint, function))
-        return outliner.builder_.get()
+    outliner = _Outliner(mod)
+    outliner.recursive = set(recursive_functions(mod))
+    for name, function in relax_functions(mod).items():
+        if has_branch(function):
+            outliner.builder_.update_func(name, outliner.outline(name.name_hint, function))
+    return outliner.builder_.get()
 
 
 def has_branch(function: relax.Function) -> bool:

@@ -3,6 +3,7 @@
 import tvm
 from tvm import relax
 
+from relaxkit.passes.core.modules import relax_functions
 from relaxkit.tir_kernels.dims import find_all
 
 # Marks a function whose calls to itself nest only a few dozen deep.
@@ -16,7 +17,7 @@ def _callees(name: tvm.ir.GlobalVar, function: relax.Function) -> set[tvm.ir.Glo
 
 def recursive_functions(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
     """The functions that can reach themselves, to any depth."""
-    functions = {name: f for name, f in mod.functions_items() if isinstance(f, relax.Function)}
+    functions = relax_functions(mod)
     calls = {name: _callees(name, function) & functions.keys() for name, function in functions.items()}
 
     def reaches_itself(start: tvm.ir.GlobalVar) -> bool:
@@ -32,4 +33,4 @@ def recursive_functions(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
 
 def is_straight(mod: tvm.IRModule) -> bool:
     """Whether nothing in it branches, and so nothing loops."""
-    return not find_all([f for f in mod.functions.values() if isinstance(f, relax.Function)], relax.If)
+    return not find_all([f for f in relax_functions(mod).values()], relax.If)

@@ -10,6 +10,7 @@ from tvm import relax, tirx
 
 from relaxkit.passes.control_flow.branches import has_branch
 from relaxkit.passes.control_flow.call_graph import SHALLOW
+from relaxkit.passes.core.modules import module_pass, relax_functions, with_body
 
 _ANY = relax.AnyType()
 
@@ -111,24 +112,18 @@ def _flatten(
     )
     finished = driver(relax.Tuple(function.params), relax.ShapeExpr([0]))
     body = _let(relax.TupleGetItem(finished, 1), lambda result: result, function.ret_ty)
-    entry = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    entry = with_body(function, body)
     builder.update_func(name, builder.normalize(entry))
 
 
-@tvm.transform.module_pass(opt_level=0)
-class FlattenTailCalls:
+@module_pass
+def FlattenTailCalls(mod: tvm.IRModule) -> tvm.IRModule:
     """Let a function that ends by calling itself run n rounds on a stack only log n calls deep.
 
     Relax has no loop, so the rounds become the leaves of ever larger binary trees of calls.
     """
-
-    def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        builder = relax.BlockBuilder(mod)
-        for name, function in mod.functions_items():
-            if (
-                isinstance(function, relax.Function)
-                and has_branch(function)
-                and (step := _as_step(builder, name, function)) is not None
-            ):
-                _flatten(builder, name, function, step)
-        return builder.get()
+    builder = relax.BlockBuilder(mod)
+    for name, function in relax_functions(mod).items():
+        if has_branch(function) and (step := _as_step(builder, name, function)) is not None:
+            _flatten(builder, name, function, step)
+    return builder.get()

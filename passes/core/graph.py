@@ -49,13 +49,9 @@ class Node:
     def attrs(self) -> Any:
         return self.value.attrs
 
-    @functools.cached_property
+    @property
     def known_shape(self) -> Shape | None:
-        """None for anything but a tensor whose every dimension is a number or a symbolic expression."""
-        ty = self.expr.ty
-        if isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr):
-            return tuple(map(as_dim, ty.shape.values))
-        return None
+        return shape_of(self.expr)
 
     @property
     def shape(self) -> Shape:
@@ -277,3 +273,10 @@ def reached(starts: list[Node], neighbours: Callable[[Node], list[Node]]) -> set
         waiting += (new := set(neighbours(node)) - seen)
         seen |= new
     return seen
+
+
+def shape_of(value: Any) -> Shape | None:
+    """None for anything but a tensor whose every size is a number or a symbolic expression."""
+    if isinstance(value.ty, relax.TensorType) and isinstance(value.ty.shape, relax.ShapeExpr):
+        return tuple(map(as_dim, value.ty.shape.values))
+    return None

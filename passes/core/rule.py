@@ -9,6 +9,7 @@ from tvm import relax
 
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.core.graph import IN_PLACE, Expr, Graph, Node, Refusal, operator_name, substitute
+from relaxkit.passes.core.modules import relax_functions
 from relaxkit.passes.core.record import Decision, record
 
 # The attribute that marks a sub-function, and says which kind of kernel fits it.
@@ -55,10 +56,8 @@ def graph_pass(name: str, edit: Callable[[Graph], None]) -> tvm.transform.Pass:
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         mutator = _BlockMutator(mod, edit)
-        for global_var, func in mod.functions_items():
-            if isinstance(func, relax.Function) and not any(
-                k in func.attrs for k in (FUSION, "Primitive", "Codegen")
-            ):
+        for global_var, func in relax_functions(mod).items():
+            if not any(k in func.attrs for k in (FUSION, "Primitive", "Codegen")):
                 mutator.weights = func.params[int(func.attrs["num_input"]) :] if LIFTED in func.attrs else ()
                 mutator.builder_.update_func(global_var, mutator.visit_expr(func))
         return mutator.builder_.get()

@@ -2,14 +2,14 @@
 
 from typing import ClassVar
 
-import tvm
 from tvm import relax, tirx
 from tvm.ir.transform import Pass
 
 from relaxkit.passes.backend import Backend, inserted
-from relaxkit.passes.checks import kernels, shapes
+from relaxkit.passes.checks import kernels
 from relaxkit.passes.checks.insert import Inserter
-from relaxkit.passes.core.graph import CONVOLUTIONS, POOLS, Expr
+from relaxkit.passes.core.graph import CONVOLUTIONS, POOLS, Expr, shape_of
+from relaxkit.passes.core.modules import kernel_pass
 from relaxkit.passes.cpu import attention, conv, embedding, indexing, linear, quantized, rows
 from relaxkit.passes.cpu.padding import SkipPadding
 from relaxkit.passes.cpu.recurrence import UseRecurrentKernels
@@ -32,7 +32,7 @@ class CheckingCopies(Inserter):
     """A kernel checks integers as it copies them, which TVM's fusion can see through."""
 
     def check_elements(self, tensor: Expr, bounds: list[Expr], need: str, message: str) -> Expr:
-        if shapes.shape_of(tensor) is None:
+        if shape_of(tensor) is None:
             return super().check_elements(tensor, bounds, need, message)
         check = kernels.elements_hold(tensor.ty, len(bounds) // 2, message, copy=True)
         return self.emit(relax.call_tir(self.builder_.add_func(check, "check"), [tensor, *bounds], tensor.ty))
@@ -91,13 +91,10 @@ class CpuBackend(Backend):
         return [*super().finalize(), KeepSubroutinesPrivate(), CarryThreadPool(self.target)]
 
 
-def KeepSubroutinesPrivate() -> tvm.transform.Pass:
+@kernel_pass
+def KeepSubroutinesPrivate(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM exports every PrimFunc, which would make each call of the micro-kernel a packed call."""
-
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        return func.without_attr("global_symbol") if SUBROUTINE in func.attrs else func
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="KeepSubroutinesPrivate")
+    return func.without_attr("global_symbol") if SUBROUTINE in func.attrs else func
 
 
 BACKEND = CpuBackend

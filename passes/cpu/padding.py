@@ -18,6 +18,7 @@ from tvm.relax import op
 from tvm.target import Target
 
 from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, substitute
+from relaxkit.passes.core.modules import module_pass, relax_functions, with_body
 from relaxkit.passes.core.record import Decision, record
 from relaxkit.passes.lower.site import Built, Site, frozen, tensor_type
 from relaxkit.passes.patterns.attention import AttentionMatch
@@ -32,26 +33,23 @@ from relaxkit.tir_kernels.view import View
 _HIDDEN_IN_PRACTICE = -5e3
 
 
-def SkipPadding(target: Target, zero_outputs: bool = False) -> tvm.transform.Pass:
+@module_pass
+def SkipPadding(mod: tvm.IRModule, target: Target, zero_outputs: bool = False) -> tvm.IRModule:
     """For a CPU, before `FuseAttention`. With `zero_outputs`, padded outputs are allowed, and zero."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        reason = "it has no attention with a mask for each sequence"
-        for name, func in list(mod.functions_items()):
-            if isinstance(func, relax.Function) and "global_symbol" in func.attrs:
-                builder = relax.BlockBuilder(mod)
-                graph = Graph([binding for block in func.body.blocks for binding in block.bindings], builder)
-                try:
-                    if padding := Padding.read(graph, func.body.body, zero_outputs):
-                        mod, reason = _Packing(graph, padding, target, zero_outputs).module(name, func), ""
-                except Refusal as refusal:
-                    first = next(node for node in graph if node.op == "softmax")
-                    record(Decision("refused", "SkipPadding", (first.name,), reason := str(refusal)))
-        if zero_outputs and reason:
-            warnings.warn(f"skip_padding has no effect on this model: {reason}", stacklevel=1)
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="SkipPadding")
+    reason = "it has no attention with a mask for each sequence"
+    for name, func in relax_functions(mod).items():
+        if "global_symbol" in func.attrs:
+            builder = relax.BlockBuilder(mod)
+            graph = Graph([binding for block in func.body.blocks for binding in block.bindings], builder)
+            try:
+                if padding := Padding.read(graph, func.body.body, zero_outputs):
+                    mod, reason = _Packing(graph, padding, target, zero_outputs).module(name, func), ""
+            except Refusal as refusal:
+                first = next(node for node in graph if node.op == "softmax")
+                record(Decision("refused", "SkipPadding", (first.name,), reason := str(refusal)))
+    if zero_outputs and reason:
+        warnings.warn(f"skip_padding has no effect on this model: {reason}", stacklevel=1)
+    return mod
 
 
 class _Packing:
@@ -230,7 +228,7 @@ class _Packing:
 
         def with_blocks(mod: tvm.IRModule, old: relax.Function, blocks: list[Any]) -> tvm.IRModule:
             mod, body = mod.clone(), relax.SeqExpr(blocks, old.body.body)
-            mod.update_func(name, relax.Function(old.params, body, old.ret_ty, old.is_pure, old.attrs))
+            mod.update_func(name, with_body(old, body))
             return mod
 
         mod = with_blocks(self.graph.builder.get(), func, [relax.BindingBlock(bindings)])

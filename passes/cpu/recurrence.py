@@ -11,6 +11,7 @@ from tvm import relax, s_tir
 from tvm.target import Target
 
 from relaxkit.passes.core.graph import Expr
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.recurrent import recurrent
 from relaxkit.tir_kernels.dims import as_dim, ceil_div
@@ -19,18 +20,16 @@ from relaxkit.tir_kernels.formats.float32 import Float32
 RECURRENCE = "relaxkit.recurrence"
 
 
-def UseRecurrentKernels(target: Target) -> tvm.transform.Pass:
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        functions = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
-        if not (layers := {name: func for name, func in functions.items() if RECURRENCE in func.attrs}):
-            return mod
-        calls = _Calls(mod, layers, Machine.of(target))
-        for name, func in functions.items():
-            if any(callee in layers for callee in relax.analysis.all_global_vars(func)):
-                calls.builder_.update_func(name, calls.visit_expr(func))
-        return relax.transform.DeadCodeElimination()(calls.builder_.get())
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="UseRecurrentKernels")
+@module_pass
+def UseRecurrentKernels(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    functions = relax_functions(mod)
+    if not (layers := {name: func for name, func in functions.items() if RECURRENCE in func.attrs}):
+        return mod
+    calls = _Calls(mod, layers, Machine.of(target))
+    for name, func in functions.items():
+        if any(callee in layers for callee in relax.analysis.all_global_vars(func)):
+            calls.builder_.update_func(name, calls.visit_expr(func))
+    return relax.transform.DeadCodeElimination()(calls.builder_.get())
 
 
 @relax.expr_functor.mutator

@@ -13,6 +13,7 @@ from tvm.target import Target
 
 from relaxkit.base.machine import cpu
 from relaxkit.base.machine.target import target_architecture
+from relaxkit.passes.core.modules import module_pass, prim_funcs, relax_functions, with_body
 from relaxkit.runtime.cpu import libraries
 from relaxkit.runtime.device import HAS_RUNTIME
 from relaxkit.tir_kernels.dims import find_all
@@ -59,19 +60,16 @@ done:
 }"""
 
 
-def CarryThreadPool(target: Target) -> tvm.transform.Pass:
+@module_pass
+def CarryThreadPool(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Needs Linux, and a target of this machine's architecture."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        is_native = "linux" in target.attrs.get("mtriple", sys.platform) and sys.platform == "linux"
-        if HAS_RUNTIME in mod.attrs or not is_native or target_architecture(target) != cpu.architecture():
-            return mod
-        kernels = [func.body for func in mod.functions.values() if isinstance(func, tirx.PrimFunc)]
-        if any(loop.kind == tirx.ForKind.PARALLEL for loop in find_all(kernels, tirx.For)):
-            return _attaching(mod.clone(), np.fromfile(libraries.path_of("pool"), np.uint8))
+    is_native = "linux" in target.attrs.get("mtriple", sys.platform) and sys.platform == "linux"
+    if HAS_RUNTIME in mod.attrs or not is_native or target_architecture(target) != cpu.architecture():
         return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="CarryThreadPool")
+    kernels = [func.body for func in prim_funcs(mod).values()]
+    if any(loop.kind == tirx.ForKind.PARALLEL for loop in find_all(kernels, tirx.For)):
+        return _attaching(mod.clone(), np.fromfile(libraries.path_of("pool"), np.uint8))
+    return mod
 
 
 def _attaching(mod: tvm.IRModule, library: np.ndarray) -> tvm.IRModule:
@@ -83,15 +81,12 @@ def _attaching(mod: tvm.IRModule, library: np.ndarray) -> tvm.IRModule:
         with T.attr(0, "pragma_import_llvm", loader):
             T.call_extern("void", "relaxkit_load_pool", code.data, T.int64(size))
 
-    for name, func in mod.functions_items():
-        if isinstance(func, relax.Function):
-            call = relax.Call(
-                relax.ExternFunc(_ATTACH), [relax.const(library)], ty_args=[relax.TupleType([])]
-            )
-            first = relax.VarBinding(
-                relax.Var("attached", relax.TupleType([])), relax.BlockBuilder().normalize(call)
-            )
-            body = relax.SeqExpr([relax.BindingBlock([first]), *func.body.blocks], func.body.body)
-            mod[name] = relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+    for name, func in relax_functions(mod).items():
+        call = relax.Call(relax.ExternFunc(_ATTACH), [relax.const(library)], ty_args=[relax.TupleType([])])
+        first = relax.VarBinding(
+            relax.Var("attached", relax.TupleType([])), relax.BlockBuilder().normalize(call)
+        )
+        body = relax.SeqExpr([relax.BindingBlock([first]), *func.body.blocks], func.body.body)
+        mod[name] = with_body(func, body)
     mod[_ATTACH] = attach
     return mod

@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relaxkit.passes.core.modules import kernel_pass
 from relaxkit.tir_kernels.cuda.ptx import device_function
 from relaxkit.tir_kernels.script import Expr
 
@@ -13,13 +14,11 @@ from relaxkit.tir_kernels.script import Expr
 _REPLACED = ("sin", "cos", "tan", "tanh", "exp", "exp10", "log", "log2", "log10", "pow")
 
 
-def KeepMathAccurate() -> tvm.transform.Pass:
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        if func.attrs.get("tirx.is_host_func"):
-            return func
-        return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _accurate)))
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="KeepMathAccurate")
+@kernel_pass
+def KeepMathAccurate(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    if func.attrs.get("tirx.is_host_func"):
+        return func
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _accurate)))
 
 
 def _accurate(call: Any) -> Expr:

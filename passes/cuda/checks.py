@@ -6,10 +6,9 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from relaxkit.passes.checks import shapes
 from relaxkit.passes.checks.insert import Inserter
 from relaxkit.passes.control_flow.call_graph import is_straight
-from relaxkit.passes.core.graph import Expr
+from relaxkit.passes.core.graph import Expr, shape_of
 from relaxkit.runtime.cuda import FAULT
 from relaxkit.runtime.device import HAS_RUNTIME
 from relaxkit.tir_kernels.cuda.guard import guard
@@ -23,7 +22,7 @@ class GuardingOnGpu(Inserter):
         self._defers = HAS_RUNTIME in mod.attrs and is_straight(mod)
 
     def check_elements(self, tensor: Expr, bounds: list[Any], need: str, message: str) -> Expr:
-        if not self._defers or (shape := shapes.shape_of(tensor)) is None:
+        if not self._defers or (shape := shape_of(tensor)) is None:
             return super().check_elements(tensor, bounds, need, message)
         # Where a range is empty, no index is harmless.
         has_room = [tirx.any(high > 0, as_expr(product(shape)) == 0) for high in bounds[1::2]]

@@ -9,6 +9,7 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from relaxkit.passes.core.graph import IN_PLACE, Graph, Node, substitute
+from relaxkit.passes.core.modules import module_pass
 from relaxkit.passes.core.rule import graph_pass
 from relaxkit.passes.core.views import RESHAPES
 from relaxkit.passes.cuda.products import fits_float16
@@ -33,16 +34,13 @@ _LAYERS = {
 _QUERIES_KEYS_AND_VALUES = 3
 
 
-def UseFloat16(precision: str) -> tvm.transform.Pass:
+@module_pass
+def UseFloat16(mod: tvm.IRModule, precision: str) -> tvm.IRModule:
     """Kernels take over the casts from and to float16 around them, and read weights at their stored size.
 
     That changes no result. With the precision "float16", what passes from layer to layer is rounded too.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        return graph_pass("UseFloat16", _Narrower(mod, precision == "float16").edit)(mod)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="UseFloat16")
+    return graph_pass("UseFloat16", _Narrower(mod, precision == "float16").edit)(mod)
 
 
 def _is_cast(node: Node, source: str, result: str) -> bool:

@@ -1,9 +1,9 @@
 """Attention, RoPE, norms, softmax, scatters and lone elementwise operators on a GPU."""
 
-import tvm
 from tvm import s_tir, tirx
 
 from relaxkit.passes.core.graph import Expr, require
+from relaxkit.passes.core.modules import kernel_pass
 from relaxkit.passes.core.views import whole
 from relaxkit.passes.lower.common import along_last_axis, lone_elementwise
 from relaxkit.passes.lower.site import Site
@@ -66,11 +66,8 @@ def lower_elementwise(site: Site) -> Expr:
     return site.call(elementwise.add if node.op == "add" else elementwise.fma, node.shape, args=node.args)
 
 
-def SuppressInParallel() -> tvm.transform.Pass:
+@kernel_pass
+def SuppressInParallel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Relax has no operator for non-maximum suppression, so the frontend brings a serial kernel."""
-
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        names = [block.name_hint for block in find_all(func.body, s_tir.SBlock)]
-        return suppress(func) if names == ["non_max_suppression", "root"] else func
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="SuppressInParallel")
+    names = [block.name_hint for block in find_all(func.body, s_tir.SBlock)]
+    return suppress(func) if names == ["non_max_suppression", "root"] else func

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.script import tirx as T
 
 from relaxkit.passes.checks.kernels import elements_hold
+from relaxkit.passes.core.modules import module_pass, prim_funcs, relax_functions, with_body
 from relaxkit.runtime.cuda import FAULT
 from relaxkit.runtime.device import HAS_RUNTIME
 from relaxkit.tir_kernels.cuda import ptx
@@ -21,28 +22,22 @@ _CODE, _WORD = 1, relax.TensorType([1], "int64")
 _LIMIT = "65520.f"
 
 
-def CheckFloat16() -> tvm.transform.Pass:
+@module_pass
+def CheckFloat16(mod: tvm.IRModule) -> tvm.IRModule:
     """Kernels that round get a word to set. relaxkit's runtime reads it; without that, each function does."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        kernels = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
-        rounding = {
-            name: f for name, f in kernels.items() if any(map(_rounds, find_all(f.body, tvm.ir.Call)))
-        }
-        if not rounding:
-            return mod
-        mod = mod.clone()
-        for name, kernel in rounding.items():
-            del mod[name]  # Its variable has the old signature as its type.
-            checked = _checked(kernel)
-            mod[relax.BlockBuilder().add_func(checked, name)] = checked
-        passing = _Passing(mod, set(rounding))
-        for var, func in mod.functions_items():
-            if isinstance(func, relax.Function):
-                passing.builder_.update_func(var, passing.rewritten(func))
-        return passing.builder_.get()
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="CheckFloat16")
+    kernels = {var.name_hint: f for var, f in prim_funcs(mod).items()}
+    rounding = {name: f for name, f in kernels.items() if any(map(_rounds, find_all(f.body, tvm.ir.Call)))}
+    if not rounding:
+        return mod
+    mod = mod.clone()
+    for name, kernel in rounding.items():
+        del mod[name]  # Its variable has the old signature as its type.
+        checked = _checked(kernel)
+        mod[relax.BlockBuilder().add_func(checked, name)] = checked
+    passing = _Passing(mod, set(rounding))
+    for var, func in relax_functions(mod).items():
+        passing.builder_.update_func(var, passing.rewritten(func))
+    return passing.builder_.get()
 
 
 def _rounds(call: Any) -> bool:
@@ -116,6 +111,4 @@ class _Passing(relax.PyExprMutator):
             last = [copy, bound(check, copy.var, as_expr(0), as_expr(_CODE))]
         blocks = [relax.BindingBlock(first), *func.body.blocks, relax.BindingBlock(last)]
         body = relax.SeqExpr(blocks, func.body.body)
-        return self.builder_.normalize(
-            relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
-        )
+        return self.builder_.normalize(with_body(func, body))

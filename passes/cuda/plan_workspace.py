@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from relaxkit.passes.core.modules import module_pass, prim_funcs, with_body
 from relaxkit.runtime.cuda import FAULT, REPLAYABLE, WORKSPACE
 from relaxkit.runtime.device import HAS_RUNTIME
 from relaxkit.tir_kernels.dims import Dim, as_dim, as_expr, find_all, most, product, simplify
@@ -23,26 +24,23 @@ class _NotReplayable(Exception):
     pass
 
 
-def PlanWorkspace() -> tvm.transform.Pass:
+@module_pass
+def PlanWorkspace(mod: tvm.IRModule) -> tvm.IRModule:
     """Make the tensors views of a few blocks, which `main` asks the runtime for once.
 
     Tensors that are never alive together share a block, whose size is the largest of theirs. A program that
     branches, reads a value on the host or learns a size as it goes is left to `PlanMemory`.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        if HAS_RUNTIME not in mod.attrs:
-            return mod
-        planned, main = mod.clone(), mod["main"]
-        try:
-            bindings = _in_blocks(main, _with_scratch(planned, main))
-        except _NotReplayable:
-            return mod
-        body = relax.SeqExpr([relax.BindingBlock(bindings)], main.body.body)
-        planned["main"] = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
-        return relax.transform.Normalize()(planned).with_attr(REPLAYABLE, True)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="PlanWorkspace")
+    if HAS_RUNTIME not in mod.attrs:
+        return mod
+    planned, main = mod.clone(), mod["main"]
+    try:
+        bindings = _in_blocks(main, _with_scratch(planned, main))
+    except _NotReplayable:
+        return mod
+    body = relax.SeqExpr([relax.BindingBlock(bindings)], main.body.body)
+    planned["main"] = with_body(main, body)
+    return relax.transform.Normalize()(planned).with_attr(REPLAYABLE, True)
 
 
 def _callee(value: Any) -> str:
@@ -56,7 +54,7 @@ def _bound(name: str, value: Any, ty: Any) -> relax.VarBinding:
 
 def _with_scratch(mod: tvm.IRModule, main: relax.Function) -> list[Any]:
     """Main's bindings, with each kernel given the memory that it would have allocated for itself."""
-    kernels = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
+    kernels = {var.name_hint: f for var, f in prim_funcs(mod).items()}
     scratch: dict[str, list[Any]] = {}
     bindings = []
     for binding in (binding for block in main.body.blocks for binding in block.bindings):

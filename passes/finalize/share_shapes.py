@@ -6,6 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from relaxkit.passes.core.modules import kernel_pass, with_body
+
 _MAKERS = ("vm.builtin.make_shape", "vm.builtin.make_prim_value")
 
 
@@ -30,21 +32,17 @@ def ShareShapes() -> tvm.transform.Pass:
             return func
         body = relax.SeqExpr(blocks, func.body.body)
         body = tvm_ffi.structural_map(body, (relax.Var, lambda var: repeats.get(var, var)))
-        return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+        return with_body(func, body)
 
     return relax.transform.function_pass(transform, opt_level=0, name="ShareShapes")
 
 
-def SortShapeArithmetic() -> tvm.transform.Pass:
+@kernel_pass
+def SortShapeArithmetic(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """VMShapeLower writes its statements in the order of their addresses, which no cache could find again."""
-
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        if not (
-            str(func.attrs.get("global_symbol")).startswith("shape_func")
-            and "tirx.is_host_func" in func.attrs
-        ):
-            return func
-        stores = getattr(func.body, "seq", [func.body])
-        return func.with_body(tirx.stmt_seq(*sorted(stores, key=lambda store: store.indices[0].value)))
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="SortShapeArithmetic")
+    if not (
+        str(func.attrs.get("global_symbol")).startswith("shape_func") and "tirx.is_host_func" in func.attrs
+    ):
+        return func
+    stores = getattr(func.body, "seq", [func.body])
+    return func.with_body(tirx.stmt_seq(*sorted(stores, key=lambda store: store.indices[0].value)))

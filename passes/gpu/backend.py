@@ -7,6 +7,7 @@ from tvm.ir.transform import Pass
 
 from relaxkit._tvm.op_patterns import INJECTIVE
 from relaxkit.passes.backend import Backend, inserted
+from relaxkit.passes.core.modules import module_pass
 from relaxkit.passes.finalize.plan_memory import PlanMemory
 from relaxkit.passes.gpu.schedule import ScheduleForGPU
 from relaxkit.passes.schedule.store_lets import StoreLets
@@ -25,17 +26,14 @@ class GpuBackend(Backend):
         return [PlanMemory(in_classes=True)]
 
 
-def FuseGathers() -> tvm.transform.Pass:
+@module_pass
+def FuseGathers(mod: tvm.IRModule) -> tvm.IRModule:
     """Let FuseOps join a `take` to the arithmetic around it: on a GPU a launch costs more than an index."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = mod.clone()
-        for name, kernel in mod.functions_items():
-            if name.name_hint.rstrip(string.digits) == "take" and not kernel.attrs.get("tirx.is_scheduled"):
-                mod[name] = kernel.with_attr("op_pattern", INJECTIVE)
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="FuseGathers")
+    mod = mod.clone()
+    for name, kernel in mod.functions_items():
+        if name.name_hint.rstrip(string.digits) == "take" and not kernel.attrs.get("tirx.is_scheduled"):
+            mod[name] = kernel.with_attr("op_pattern", INJECTIVE)
+    return mod
 
 
 BACKEND = GpuBackend

@@ -8,25 +8,23 @@ from tvm import relax, s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.target import Target
 
+from relaxkit.passes.core.modules import module_pass, prim_funcs
 from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.gpu import general
 from relaxkit.tir_kernels.script import without_scope_pragmas
 
 
-def ScheduleForGPU(target: Target) -> tvm.transform.Pass:
+@module_pass
+def ScheduleForGPU(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """Schedule with dlight whatever is neither scheduled already nor meant for the host."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod, outputs = mod.clone(), _output_counts(mod)
-        for name, func in mod.functions_items():
-            if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func"):
-                with target:
-                    func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
-                func = _with_safe_names(without_scope_pragmas(func))
-                mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="ScheduleForGPU")
+    mod, outputs = mod.clone(), _output_counts(mod)
+    for name, func in prim_funcs(mod).items():
+        if not func.attrs.get("tirx.is_host_func"):
+            with target:
+                func = func if func.attrs.get("tirx.is_scheduled") else general.schedule(func, target)
+            func = _with_safe_names(without_scope_pragmas(func))
+            mod[name] = general.skipping_empty(func, outputs[name]) if name in outputs else func
+    return mod
 
 
 def _with_safe_names(kernel: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -5,13 +5,15 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from relaxkit._tvm.op_patterns import OPAQUE
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.passes.legalize.share_leftovers import is_plain_call
 from relaxkit.tir_kernels.dims import find_all
 
 _MOST_FUSED = 48
 
 
-def IsolateUnfusable() -> tvm.transform.Pass:
+@module_pass
+def IsolateUnfusable(mod: tvm.IRModule) -> tvm.IRModule:
     """Mark three kinds of kernel as opaque. Run this between legalization and FuseOps.
 
     FuseTIR fails on a scalar parameter that no buffer's shape mentions, as in a slice that starts at a
@@ -19,17 +21,13 @@ def IsolateUnfusable() -> tvm.transform.Pass:
     It fails where two kernels spell a shape differently: `n` against `2 * m`, or int32 against int64.
     And it keeps a bfloat16 intermediate in float32, which drops the model's rounding.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateByParameters")(mod).clone()
-        callers = [func for func in mod.functions.values() if isinstance(func, relax.Function)]
-        for call in filter(is_plain_call, find_all(callers, relax.Call)):
-            kernel = mod[call.args[0]]
-            if kernel.attrs.get("op_pattern") != OPAQUE and not _spells_shapes_as(call, kernel):
-                mod[call.args[0]] = kernel.with_attr("op_pattern", OPAQUE)
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="IsolateUnfusable")
+    mod = tirx.transform.prim_func_pass(_isolate, opt_level=0, name="IsolateByParameters")(mod).clone()
+    callers = list(relax_functions(mod).values())
+    for call in filter(is_plain_call, find_all(callers, relax.Call)):
+        kernel = mod[call.args[0]]
+        if kernel.attrs.get("op_pattern") != OPAQUE and not _spells_shapes_as(call, kernel):
+            mod[call.args[0]] = kernel.with_attr("op_pattern", OPAQUE)
+    return mod
 
 
 def _spells_shapes_as(call: relax.Call, kernel: tirx.PrimFunc) -> bool:

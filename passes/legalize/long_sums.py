@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir.schedule import ScheduleError
 
+from relaxkit.passes.core.modules import kernel_pass
 from relaxkit.tir_kernels.dims import as_dim, find_all, is_static, product
 
 # A running sum of this many like values in float32 is off by 4e-6 at most.
@@ -20,14 +21,9 @@ _LONGEST_RUN_OF_PRODUCTS = 1 << 14
 _BLOCK = 2048
 
 
-def StabilizeLongSums(has_float64: bool = True) -> tvm.transform.Pass:
+@kernel_pass
+def StabilizeLongSums(func: tirx.PrimFunc, has_float64: bool = True) -> tirx.PrimFunc:
     """In unscheduled kernels, accumulate long sums in float64. Without that, or of that, sum in blocks."""
-    return tirx.transform.prim_func_pass(
-        lambda func, *_: _stabilized(func, has_float64), 0, "StabilizeLongSums"
-    )
-
-
-def _stabilized(func: tirx.PrimFunc, has_float64: bool) -> tirx.PrimFunc:
     if func.attrs.get("tirx.is_scheduled") or not any(map(_is_long_sum, find_all(func.body, s_tir.SBlock))):
         return func
     sch = s_tir.Schedule(func, error_render_level="none")

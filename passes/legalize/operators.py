@@ -15,6 +15,7 @@ from tvm import relax, te, tirx, topi
 from relaxkit._tvm.op_patterns import OPAQUE
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.passes.canonical.composites import standardized
+from relaxkit.passes.core.modules import module_pass, prim_funcs
 from relaxkit.passes.core.views import RESHAPES
 from relaxkit.storage import weights
 from relaxkit.tir_kernels import c_math, ordering
@@ -58,26 +59,22 @@ def Legalize() -> tvm.transform.Pass:
     return relax.transform.LegalizeOps({f"relax.{name}": legalize for name, legalize in own.items()})
 
 
-def WarnIfLegalized() -> tvm.transform.Pass:
+@module_pass
+def WarnIfLegalized(mod: tvm.IRModule) -> tvm.IRModule:
     """Fusions look for Relax's operators, so they find nothing in what TVM has already legalized."""
-
-    def look(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        kernels = [
-            var.name_hint
-            for var, func in mod.functions_items()
-            if isinstance(func, tirx.PrimFunc)
-            and _LEGALIZED.fullmatch(var.name_hint)
-            and set(func.attrs.keys()) - {"op_pattern", "s_tir"} == {"tirx.noalias"}
-        ]
-        if kernels:
-            warnings.warn(
-                f"TVM has already legalized this module ({', '.join(sorted(kernels)[:3])}), so relaxkit "
-                "cannot fuse it, and it will run slowly: pass the module as it was before LegalizeOps",
-                stacklevel=1,
-            )
-        return mod
-
-    return tvm.transform.module_pass(look, opt_level=0, name="WarnIfLegalized")
+    kernels = [
+        var.name_hint
+        for var, func in prim_funcs(mod).items()
+        if _LEGALIZED.fullmatch(var.name_hint)
+        and set(func.attrs.keys()) - {"op_pattern", "s_tir"} == {"tirx.noalias"}
+    ]
+    if kernels:
+        warnings.warn(
+            f"TVM has already legalized this module ({', '.join(sorted(kernels)[:3])}), so relaxkit "
+            "cannot fuse it, and it will run slowly: pass the module as it was before LegalizeOps",
+            stacklevel=1,
+        )
+    return mod
 
 
 def _reshape(builder: relax.BlockBuilder, call: relax.Call) -> Any:

@@ -12,6 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.tir_kernels.dims import as_expr, find_all, is_static, simplify
 
 _FORMULAS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
@@ -27,33 +28,30 @@ class _Form:
     arguments: list[int | tirx.IntImm]
 
 
-def ShareLeftovers() -> tvm.transform.Pass:
+@module_pass
+def ShareLeftovers(mod: tvm.IRModule) -> tvm.IRModule:
     """Run this after FuseTIR, and before the kernels are scheduled."""
+    functions = dict(mod.functions_items())
+    callers = relax_functions(mod)
+    forms = {var: _in_plain_form(functions[var], n) for var, n in _only_called_plainly(functions).items()}
+    forms |= _sharing_offsets(forms)
+    forms = {var: form for var, form in forms.items() if not form.func.same_as(functions[var])}
+    if not forms:
+        return mod
+    builder, shared = relax.BlockBuilder(), {}
+    for var, form in forms.items():
+        del functions[var]
+        shared[var] = builder.add_func(form.func, var.name_hint)  # It knows an equal function again.
+        functions.setdefault(shared[var], form.func)
 
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        functions = dict(mod.functions_items())
-        callers = {var: f for var, f in functions.items() if isinstance(f, relax.Function)}
-        forms = {var: _in_plain_form(functions[var], n) for var, n in _only_called_plainly(functions).items()}
-        forms |= _sharing_offsets(forms)
-        forms = {var: form for var, form in forms.items() if not form.func.same_as(functions[var])}
-        if not forms:
-            return mod
-        builder, shared = relax.BlockBuilder(), {}
-        for var, form in forms.items():
-            del functions[var]
-            shared[var] = builder.add_func(form.func, var.name_hint)  # It knows an equal function again.
-            functions.setdefault(shared[var], form.func)
+    def redirect(call: relax.Call) -> relax.Call:
+        if not is_plain_call(call) or (var := call.args[0]) not in forms:
+            return call
+        given = [call.args[1].fields[a] if isinstance(a, int) else a for a in forms[var].arguments]
+        return relax.Call(call.op, [shared[var], relax.Tuple(given)], call.attrs, call.ty_args)
 
-        def redirect(call: relax.Call) -> relax.Call:
-            if not is_plain_call(call) or (var := call.args[0]) not in forms:
-                return call
-            given = [call.args[1].fields[a] if isinstance(a, int) else a for a in forms[var].arguments]
-            return relax.Call(call.op, [shared[var], relax.Tuple(given)], call.attrs, call.ty_args)
-
-        functions |= {var: tvm_ffi.structural_map(f, (relax.Call, redirect)) for var, f in callers.items()}
-        return relax.transform.Normalize()(tvm.IRModule(functions, mod.attrs, mod.global_infos))
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="ShareLeftovers")
+    functions |= {var: tvm_ffi.structural_map(f, (relax.Call, redirect)) for var, f in callers.items()}
+    return relax.transform.Normalize()(tvm.IRModule(functions, mod.attrs, mod.global_infos))
 
 
 def is_plain_call(call: Any) -> bool:

@@ -8,6 +8,7 @@ from tvm.target import Target
 
 from relaxkit.base.plan import Plan
 from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.passes.core.record import Decision, record
 from relaxkit.passes.core.rule import FUSION, graph_pass, instantiate
 from relaxkit.passes.lower.matches import READERS
@@ -16,14 +17,11 @@ from relaxkit.passes.lower.site import Built, Site
 from relaxkit.passes.lower.trials import LAYERS, in_each_precision
 
 
-def LowerToKernels(target: Target, precision: str | Plan = "float32") -> tvm.transform.Pass:
+@module_pass
+def LowerToKernels(mod: tvm.IRModule, target: Target, precision: str | Plan = "float32") -> tvm.IRModule:
     """Turn each sub-function into `call_tir` of a kernel for `target`, or inline it where none pays."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = graph_pass("CallKernels", _Lowerer(mod, target, Plan.of(precision)).lower_block)(mod)
-        return _without_unused_fusions(mod)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="LowerToKernels")
+    mod = graph_pass("CallKernels", _Lowerer(mod, target, Plan.of(precision)).lower_block)(mod)
+    return _without_unused_fusions(mod)
 
 
 class _Lowerer:
@@ -91,7 +89,7 @@ def _is_empty(node: Node) -> bool:
 
 
 def _without_unused_fusions(mod: tvm.IRModule) -> tvm.IRModule:
-    functions = {name: func for name, func in mod.functions_items() if isinstance(func, relax.Function)}
+    functions = relax_functions(mod)
     used = {callee for func in functions.values() for callee in relax.analysis.all_global_vars(func)}
     for name, func in functions.items():
         if FUSION in func.attrs and name not in used:

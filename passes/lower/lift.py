@@ -3,6 +3,7 @@
 import tvm
 from tvm import relax
 
+from relaxkit.passes.core.modules import module_pass, relax_functions
 from relaxkit.passes.core.rule import LIFTED
 
 _TRANSFORM = "transform_params"
@@ -13,35 +14,29 @@ def is_transform(name: str) -> bool:
 
 
 def _with_weights(mod: tvm.IRModule) -> dict[str, relax.Function]:
-    functions = {var.name_hint: f for var, f in mod.functions_items() if isinstance(f, relax.Function)}
+    functions = {var.name_hint: f for var, f in relax_functions(mod).items()}
     return {name: f for name, f in functions.items() if "num_input" in f.attrs and not is_transform(name)}
 
 
-def MarkWeights(will_lift: bool = False) -> tvm.transform.Pass:
+@module_pass
+def MarkWeights(mod: tvm.IRModule, will_lift: bool = False) -> tvm.IRModule:
     """Let the fusions treat the parameters after `num_input` as fixed, if `LiftTransformParams` is in use.
 
     Without it, whatever is done to them is done on every call, and is best left inside one kernel.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = mod.clone()
-        for name, func in _with_weights(mod).items():
-            if will_lift or _TRANSFORM in mod or f"{name}_{_TRANSFORM}" in mod:
-                mod[name] = func.with_attr(LIFTED, True)
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="MarkWeights")
+    mod = mod.clone()
+    for name, func in _with_weights(mod).items():
+        if will_lift or _TRANSFORM in mod or f"{name}_{_TRANSFORM}" in mod:
+            mod[name] = func.with_attr(LIFTED, True)
+    return mod
 
 
-def LiftPacking() -> tvm.transform.Pass:
+@module_pass
+def LiftPacking(mod: tvm.IRModule) -> tvm.IRModule:
     """Move what the lowerings do to the weights into the module's transform functions, if it has any."""
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        marked = [name for name, func in _with_weights(mod).items() if LIFTED in func.attrs]
-        if marked and _TRANSFORM in mod:
-            return relax.transform.LiftTransformParams(marked)(mod)
-        if marked and all(f"{name}_{_TRANSFORM}" in mod for name in _with_weights(mod)):
-            return relax.transform.LiftTransformParams()(mod)
-        return mod
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="LiftPacking")
+    marked = [name for name, func in _with_weights(mod).items() if LIFTED in func.attrs]
+    if marked and _TRANSFORM in mod:
+        return relax.transform.LiftTransformParams(marked)(mod)
+    if marked and all(f"{name}_{_TRANSFORM}" in mod for name in _with_weights(mod)):
+        return relax.transform.LiftTransformParams()(mod)
+    return mod

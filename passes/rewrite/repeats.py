@@ -17,6 +17,7 @@ import tvm_ffi
 from tvm import relax
 
 from relaxkit.passes.core.graph import Expr, Graph, Node, Refusal, require, substitute
+from relaxkit.passes.core.modules import with_body
 from relaxkit.storage.ledger import FEWEST_UNREAD, Ledger
 from relaxkit.tir_kernels.dims import Dim, as_dim, find_all, is_static, remembered, same, same_shape
 
@@ -117,7 +118,7 @@ def _with_block(mod: tvm.IRModule, old: Any, bindings: list[relax.Binding]) -> t
     main, mod = mod["main"], mod.clone()
     blocks = [relax.DataflowBlock(bindings) if block.same_as(old) else block for block in main.body.blocks]
     body = relax.SeqExpr(blocks, main.body.body)
-    function = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
+    function = with_body(main, body)
     mod.update_func(mod.get_global_var("main"), relax.BlockBuilder(mod).normalize(function))
     return mod
 

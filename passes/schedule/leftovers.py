@@ -7,6 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from relaxkit.passes.core.modules import module_pass
 from relaxkit.tir_kernels.dims import find_all
 
 # Marks the kernels that were unscheduled at the end of the stage "legalize".
@@ -67,25 +68,22 @@ def _is_unscheduled(func: object) -> bool:
     return isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_scheduled")
 
 
-def DropUnusedKernels() -> tvm.transform.Pass:
+@module_pass
+def DropUnusedKernels(mod: tvm.IRModule) -> tvm.IRModule:
     """Remove private PrimFuncs that no Relax function calls, such as those of reshapes that became views.
 
     TVM's DeadCodeElimination would also remove calls whose result is unused.
     """
-
-    def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        used: set[tvm.ir.GlobalVar] = set()
-        for func in mod.functions.values():
-            if not isinstance(func, tirx.PrimFunc):
-                used.update(relax.analysis.all_global_vars(func))
-            elif "tirx.is_scheduled" not in func.attrs:
-                tvm_ffi.structural_walk(func.body, (tvm.ir.GlobalVar, used.add))
-        kept = ("global_symbol", "tirx.is_scheduled")
-        functions = {
-            name: func.with_attr(LEFTOVER, True) if _is_unscheduled(func) else func
-            for name, func in mod.functions_items()
-            if name in used or not isinstance(func, tirx.PrimFunc) or any(key in func.attrs for key in kept)
-        }
-        return tvm.IRModule(functions, mod.attrs, mod.global_infos)
-
-    return tvm.transform.module_pass(transform, opt_level=0, name="DropUnusedKernels")
+    used: set[tvm.ir.GlobalVar] = set()
+    for func in mod.functions.values():
+        if not isinstance(func, tirx.PrimFunc):
+            used.update(relax.analysis.all_global_vars(func))
+        elif "tirx.is_scheduled" not in func.attrs:
+            tvm_ffi.structural_walk(func.body, (tvm.ir.GlobalVar, used.add))
+    kept = ("global_symbol", "tirx.is_scheduled")
+    functions = {
+        name: func.with_attr(LEFTOVER, True) if _is_unscheduled(func) else func
+        for name, func in mod.functions_items()
+        if name in used or not isinstance(func, tirx.PrimFunc) or any(key in func.attrs for key in kept)
+    }
+    return tvm.IRModule(functions, mod.attrs, mod.global_infos)

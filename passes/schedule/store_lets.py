@@ -11,12 +11,14 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from relaxkit.passes.core.modules import kernel_pass
 from relaxkit.tir_kernels.cpu.loops import span
 from relaxkit.tir_kernels.dims import find_all
 from relaxkit.tir_kernels.script import Buffer, Expr
 
 
-def StoreLets(scope: str) -> tvm.transform.Pass:
+@kernel_pass
+def StoreLets(func: tirx.PrimFunc, scope: str) -> tirx.PrimFunc:
     """Replace each floating-point Let in a stored value. It must run after scheduling.
 
     `scope` is the storage scope in which a small buffer becomes registers.
@@ -29,19 +31,13 @@ def StoreLets(scope: str) -> tvm.transform.Pass:
             return mutator.default_mutate(loop)
         return _Cells(scope, loop).rewrite(loop) if isinstance(loop.extent, tirx.IntImm) else loop
 
-    def transform(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        visitors = [
-            (tirx.For, visit_loop),
-            (tirx.BufferStore, lambda store, _: _Cells(scope, None).rewrite(store)),
-        ]
-        if not find_all(func.body, tirx.Let):
-            return func
-        # TVM only reduces across threads while the block is a single store.
-        if any(loop.thread_binding is not None for loop in find_all(func.body, tirx.For)):
-            func = s_tir.transform.LowerCrossThreadReduction()(tvm.IRModule({"main": func}))["main"]
-        return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="StoreLets")
+    if not find_all(func.body, tirx.Let):
+        return func
+    # TVM only reduces across threads while the block is a single store.
+    if any(loop.thread_binding is not None for loop in find_all(func.body, tirx.For)):
+        func = s_tir.transform.LowerCrossThreadReduction()(tvm.IRModule({"main": func}))["main"]
+    visitors = [(tirx.For, visit_loop), (tirx.BufferStore, lambda s, _: _Cells(scope, None).rewrite(s))]
+    return func.with_body(tvm_ffi.structural_mutate(func.body, visitors))
 
 
 class _Cells:

@@ -10,6 +10,7 @@ from tvm import relax, tirx
 from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.base.signature import Dimension, TensorSpec
+from relaxkit.passes.core.modules import relax_functions
 from relaxkit.runtime.program import FORGET
 from relaxkit.storage.ledger import Ledger
 from relaxkit.storage.recipes import WEIGHT_BYTES
@@ -32,7 +33,7 @@ def lift_weights(module: tvm.IRModule, ledger: Ledger) -> tuple[tvm.IRModule, li
     Left inside, they would be copied twice on loading, into memory that TVM chooses.
     Only the VM's code generator reads the result, so the types are not brought up to date.
     """
-    functions = {var: f for var, f in module.functions_items() if isinstance(f, relax.Function)}
+    functions = relax_functions(module)
     weights: list[dict[str, Any]] = []
     positions: dict[str, int] = {}
     parameter = relax.Var("weights", relax.AnyType())

@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relaxkit.passes.core.modules import prim_funcs
 from relaxkit.tir_kernels.cpu.loops import SMALL_WORK
 from relaxkit.tir_kernels.cpu.memory import POOL_NOTICE
 from relaxkit.tir_kernels.cpu.subroutines import SUBROUTINE
@@ -37,7 +38,7 @@ class Units:
         self._callees: dict[tvm.ir.GlobalVar, list[tvm.ir.GlobalVar]] = {}
 
     def cut(self, module: tvm.IRModule) -> UnitsOfModule:
-        self._functions = {var: f for var, f in module.functions_items() if isinstance(f, tirx.PrimFunc)}
+        self._functions = prim_funcs(module)
         self._callees = {var: _callees(function) for var, function in self._functions.items()}
         kernels = {var: f for var, f in self._functions.items() if SUBROUTINE not in f.attrs}
         # A user's functions that call each other, or have a convention of their own, keep their names.

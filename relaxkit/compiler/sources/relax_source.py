@@ -13,6 +13,7 @@ from relaxkit.base import tensors
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.compiler.calling import is_weight
 from relaxkit.compiler.sources.source import Source
+from relaxkit.passes.core.modules import relax_functions
 from relaxkit.passes.lower.lift import is_transform
 from relaxkit.storage.ledger import Ledger
 from relaxkit.storage.weights import Named
@@ -24,15 +25,14 @@ _NAMED = "relaxkit.tensor"
 
 def _map_constants(module: tvm.IRModule, change: Callable[[GenericConst], Any]) -> tvm.IRModule:
     changed = module.clone()
-    for var, function in module.functions_items():
-        if isinstance(function, relax.Function):
-            changed[var] = tvm_ffi.structural_map(function, (GenericConst, change))
+    for var, function in relax_functions(module).items():
+        changed[var] = tvm_ffi.structural_map(function, (GenericConst, change))
     return changed
 
 
 def with_entry(module: tvm.IRModule, entry: str | None = None, params: Params | None = None) -> tvm.IRModule:
     """The module with its entry named "main", and `params` bound to that function's weights."""
-    functions = {var.name_hint: f for var, f in module.functions_items() if isinstance(f, relax.Function)}
+    functions = {var.name_hint: f for var, f in relax_functions(module).items()}
     public = [name for name, f in functions.items() if "global_symbol" in f.attrs] or list(functions)
     # `nn.Module.export_tvm` adds `_initialize_effect`.
     choices = sorted(name for name in public if not is_transform(name) and not name.startswith("_"))

@@ -16,6 +16,7 @@ from relaxkit.debug.checking.changes import changed_functions
 from relaxkit.debug.checking.comparing import Difference, check_tolerance, compare
 from relaxkit.debug.reading import ir
 from relaxkit.debug.text import printable, table
+from relaxkit.passes.core.modules import prim_funcs
 from relaxkit.runtime.devices import resolve_target
 
 _UNSCHEDULED = "before scheduling"
@@ -52,7 +53,7 @@ def _as_module(kernel: Any) -> tuple[tvm.IRModule, str]:
     if isinstance(kernel, tirx.PrimFunc):
         return tvm.IRModule({"main": kernel}), "main"
     if isinstance(kernel, tvm.IRModule):
-        names = [var.name_hint for var, func in kernel.functions_items() if isinstance(func, tirx.PrimFunc)]
+        names = [var.name_hint for var in prim_funcs(kernel)]
         if "main" in names or len(names) == 1:
             functions = {var: func for var, func in kernel.functions_items() if var.name_hint in names}
             return tvm.IRModule(functions), "main" if "main" in names else names[0]

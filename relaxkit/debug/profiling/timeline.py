@@ -17,6 +17,7 @@ from tvm.script import tirx as T
 from relaxkit.base.errors import RelaxkitError
 from relaxkit.debug.reading import costs, ir
 from relaxkit.debug.reading.stages import Stages
+from relaxkit.passes.core.modules import with_body
 from relaxkit.passes.schedule.leftovers import LEFTOVER
 from relaxkit.runtime.devices import device_of
 from relaxkit.tir_kernels.dims import Dim
@@ -119,7 +120,7 @@ class Timeline:
 
     def _marked(self, expr: Any) -> Any:
         if isinstance(expr, relax.Function):
-            return relax.Function(expr.params, self._marked(expr.body), expr.ret_ty, expr.is_pure, expr.attrs)
+            return with_body(expr, self._marked(expr.body))
         if isinstance(expr, relax.If):
             return relax.If(expr.cond, self._marked(expr.true_branch), self._marked(expr.false_branch))
         if not isinstance(expr, relax.SeqExpr):

@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from relaxkit.debug.reading import formulas
+from relaxkit.passes.core.modules import relax_functions
 from relaxkit.passes.core.rule import FUSION
 from relaxkit.tir_kernels.dims import Dim, Shape, as_dim, product
 
@@ -18,7 +19,7 @@ _EXTERNAL_CALLS = ("call_dps_packed", "call_pure_packed", "call_inplace_packed")
 
 def functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
     """The Relax functions by name, `main` first."""
-    found = {var.name_hint: func for var, func in mod.functions_items() if isinstance(func, relax.Function)}
+    found = {var.name_hint: func for var, func in relax_functions(mod).items()}
     return dict(sorted(found.items(), key=lambda item: (item[0] != "main", item[0])))
 
 
