@@ -99,3 +99,7 @@ class Window:
     # The tensors as they are declared, of rank 3 or 4.
     in_shape: Shape
     out_shape: Shape
+
+
+# The block of the frontend's serial non-maximum suppression, under a name that no user's kernel has.
+SUPPRESSION = "relaxkit_non_max_suppression"

@@ -14,6 +14,7 @@ from relaxkit.tir_kernels.cuda.suppress import suppress
 from relaxkit.tir_kernels.dims import find_all, is_static, same_shape
 from relaxkit.tir_kernels.formula import COMBINING
 from relaxkit.tir_kernels.gpu import Gpu
+from relaxkit.tir_kernels.specs import SUPPRESSION
 
 
 def lower_attention(site: Site) -> Expr:
@@ -70,4 +71,4 @@ def lower_elementwise(site: Site) -> Expr:
 def SuppressInParallel(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Relax has no operator for non-maximum suppression, so the frontend brings a serial kernel."""
     names = [block.name_hint for block in find_all(func.body, s_tir.SBlock)]
-    return suppress(func) if names == ["non_max_suppression", "root"] else func
+    return suppress(func) if names == [SUPPRESSION, "root"] else func

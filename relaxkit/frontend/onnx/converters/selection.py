@@ -17,6 +17,7 @@ from relaxkit.frontend.onnx.integers import integer, sizes
 from relaxkit.frontend.onnx.values import Value, constant
 from relaxkit.tir_kernels import ordering
 from relaxkit.tir_kernels.script import when
+from relaxkit.tir_kernels.specs import SUPPRESSION
 
 
 def _sort_keys(x: Value) -> Value:
@@ -197,4 +198,4 @@ def _suppress(*tensors: te.Tensor) -> te.Tensor:
 
     # The survivors' corners and areas lie in rows, so that a box is compared with a vector of them at once.
     shapes, dtypes = [[total + 1], [5, total]], ["int64", str(tensors[0].dtype)]
-    return te.extern(shapes, list(tensors), body, dtype=dtypes, name="non_max_suppression")[0]
+    return te.extern(shapes, list(tensors), body, dtype=dtypes, name=SUPPRESSION)[0]
