@@ -155,7 +155,7 @@ class Inserter(relax.PyExprMutator):
 
     def check_elements(self, tensor: Expr, bounds: list[Any], need: str, message: str) -> Expr:
         """On the host, wherever the tensor lies. A back end may know a quicker way."""
-        check = kernels.elements_hold(tensor.ty, len(bounds) // 2, message, copy=False)
+        check = kernels.elements_hold(tensor.ty, len(bounds) // 2, message, copy=False, threads=False)
         cpu = as_expr(int(tvm.cpu().dlpack_device_type())), as_expr(0)
         on_host = self.emit(
             relax.call_pure_packed("vm.builtin.to_device", tensor, *cpu, ty_args=relax.AnyType())

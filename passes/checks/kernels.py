@@ -34,11 +34,11 @@ def conditions_hold(needs: Sequence[tuple[Any, str]]) -> tuple[tirx.PrimFunc, li
     return tirx.PrimFunc(list(own.values()), body).with_attrs(_ON_HOST), variables
 
 
-def elements_hold(ty: Any, ranges: int, message: str, copy: bool) -> tirx.PrimFunc:
+def elements_hold(ty: Any, ranges: int, message: str, copy: bool, threads: bool = True) -> tirx.PrimFunc:
     """A function of (values, low, high, low, high, ...) that raises unless low <= value < high throughout.
 
     With several ranges, each serves one place on the last axis. With none, it refuses zeros instead.
-    If `copy`, it also writes the values to an output.
+    If `copy`, it also writes the values to an output. One that serves a GPU starts no `threads`.
     """
     with IRBuilder() as builder, T.prim_func(s_tir=True), contextlib.ExitStack() as frames:
         shape, dtype = [tirx.Var(f"size{axis}", "int64") for axis in range(ty.ndim)], str(ty.dtype.dtype)
@@ -50,8 +50,7 @@ def elements_hold(ty: Any, ranges: int, message: str, copy: bool) -> tirx.PrimFu
         given, copied = flat(values), flat(output) if copy else None
         failed = addressable("int64")
         T.buffer_store(failed, i64(0), [0])
-        # A check that copies nothing serves a GPU, and starts no threads.
-        with tasks(ceil_div(rows, _ROWS_PER_TASK), work=rows if copy else 1) as task:
+        with tasks(ceil_div(rows, _ROWS_PER_TASK), work=rows if threads else 1) as task:
             # Counted rather than asserted one by one, so that LLVM can vectorize the loop.
             failures = variable("failures", i64(0))
             with T.serial(least(_ROWS_PER_TASK, rows - task * _ROWS_PER_TASK)) as row:

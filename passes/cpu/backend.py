@@ -1,5 +1,6 @@
 """The back end for x86-64 and aarch64."""
 
+import math
 from typing import ClassVar
 
 from tvm import relax, tirx
@@ -24,17 +25,24 @@ from relaxkit.tir_kernels.cpu.attention.kv_cache import append
 from relaxkit.tir_kernels.cpu.machine import Machine
 from relaxkit.tir_kernels.cpu.scan import scan
 from relaxkit.tir_kernels.cpu.subroutines import SUBROUTINE
+from relaxkit.tir_kernels.dims import is_static
 from relaxkit.tir_kernels.exact import with_exact_values
 from relaxkit.tir_kernels.script import without_scope_pragmas
+
+# A tensor whose fixed sizes make more integers than this is checked in place, to save their copy.
+_MOST_COPIED = 1 << 15
 
 
 class CheckingCopies(Inserter):
     """A kernel checks integers as it copies them, which TVM's fusion can see through."""
 
     def check_elements(self, tensor: Expr, bounds: list[Expr], need: str, message: str) -> Expr:
-        if shape_of(tensor) is None:
+        if (shape := shape_of(tensor)) is None:
             return super().check_elements(tensor, bounds, need, message)
-        check = kernels.elements_hold(tensor.ty, len(bounds) // 2, message, copy=True)
+        copy = math.prod(filter(is_static, shape)) <= _MOST_COPIED
+        check = kernels.elements_hold(tensor.ty, len(bounds) // 2, message, copy)
+        if not copy:
+            return self._after(tensor, check, tensor, *bounds)
         return self.emit(relax.call_tir(self.builder_.add_func(check, "check"), [tensor, *bounds], tensor.ty))
 
 

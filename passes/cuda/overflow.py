@@ -107,7 +107,7 @@ class _Passing(relax.PyExprMutator):
             first = [relax.VarBinding(self._word, allocation), bound(add(_clearing(), "clear"), self._word)]
             cpu = as_expr(int(tvm.cpu().dlpack_device_type())), as_expr(0)
             copy = bound("vm.builtin.to_device", self._word, *cpu, to=relax.Var("on_host", _WORD))
-            check = add(elements_hold(_WORD, 1, _MESSAGE, copy=False), "check")
+            check = add(elements_hold(_WORD, 1, _MESSAGE, copy=False, threads=False), "check")
             last = [copy, bound(check, copy.var, as_expr(0), as_expr(_CODE))]
         blocks = [relax.BindingBlock(first), *func.body.blocks, relax.BindingBlock(last)]
         body = relax.SeqExpr(blocks, func.body.body)

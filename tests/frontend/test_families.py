@@ -131,13 +131,17 @@ def test_scatters_apply_updates_in_order_on_any_threads(reduction, kind):
         assert_same(ours.run(feed), oracle(proto).run(None, feed), tolerance=0)
 
 
-def test_one_bad_index_among_many_is_refused():
-    text = "(float[n, 50] x, int64[n, 50] i) => (y) { y = GatherElements<axis=1>(x, i) }"
-    run, x = relaxkit.compile(model(text), threads=2, cache=False).run, rand(0, 999, 50)
-    i = integers(0, -50, 50, 999, 50)
-    np.testing.assert_array_equal(run({"x": x, "i": i})[0], np.take_along_axis(x, i, 1))
-    for bad in (50, -51, -(2**63)):
-        i[900, 7] = bad
+@pytest.mark.parametrize("width", [50, 40_000])  # Checked as they are copied, and in place.
+def test_one_bad_index_among_many_is_refused(width):
+    text = f"""(float[n, {width}] x, int64[n, {width}] i) => (y, z) {{
+        y = GatherElements<axis=1>(x, i)  j = Abs(i)  z = GatherElements<axis=1>(y, j)
+    }}"""
+    run, rows = relaxkit.compile(model(text), threads=2, cache=False).run, 200_000 // width
+    x, i = rand(0, rows, width), integers(0, 1 - width, width, rows, width)
+    y = np.take_along_axis(x, i, 1)
+    np.testing.assert_array_equal(run({"x": x, "i": i}), [y, np.take_along_axis(y, abs(i), 1)])
+    for bad in (width, -width, -width - 1, -(2**63)):  # The second is bad only for z.
+        i[-2, 7] = bad
         with pytest.raises(relaxkit.RelaxkitError, match="every index to be in range"):
             run({"x": x, "i": i})
 
