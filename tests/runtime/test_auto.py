@@ -32,7 +32,7 @@ UNSEEN = {"x": rand(9, 301, 128)}
 def chosen():
     """By their bits, so that no clock decides the test."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search.Trials, "generates", True)
+        patch.setattr("relaxkit.api.choosing.trials.keeps_a_past", lambda *_: True)
         return relaxkit.compile(PROTO, precision="auto", samples=SAMPLES, tolerance=2e-2)
 
 
