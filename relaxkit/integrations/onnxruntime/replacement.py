@@ -54,12 +54,12 @@ class IOBinding(binding.IOBinding, metaclass=abc.ABCMeta):
 def _rebind(changes: dict[Any, Any]) -> None:
     """In every module, since some have done `from onnxruntime import ...` already."""
     by_identity = {id(old): new for old, new in changes.items()}
-    for name, module in list(sys.modules.items()):
+    for name, module in sys.modules.copy().items():  # Atomic, while other threads import.
         if name != HOME and name.partition(".")[0] != "relaxkit" and isinstance(module, type(sys)):
             # Not `vars`, which would make a lazy module load.
             names = object.__getattribute__(module, "__dict__")
             names.update(
-                {key: by_identity[id(old)] for key, old in list(names.items()) if id(old) in by_identity}
+                {key: by_identity[id(old)] for key, old in names.copy().items() if id(old) in by_identity}
             )
 
 
