@@ -33,4 +33,4 @@ def recursive_functions(mod: tvm.IRModule) -> list[tvm.ir.GlobalVar]:
 
 def is_straight(mod: tvm.IRModule) -> bool:
     """Whether nothing in it branches, and so nothing loops."""
-    return not find_all([f for f in relax_functions(mod).values()], relax.If)
+    return not find_all(list(relax_functions(mod).values()), relax.If)

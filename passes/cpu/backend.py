@@ -34,7 +34,7 @@ _MOST_COPIED = 1 << 15
 
 
 class CheckingCopies(Inserter):
-    """A kernel checks integers as it copies them, which TVM's fusion can see through."""
+    """A kernel checks integers as it copies them, which TVM's fusion can see through; many, in place."""
 
     def check_elements(self, tensor: Expr, bounds: list[Expr], need: str, message: str) -> Expr:
         if (shape := shape_of(tensor)) is None:
